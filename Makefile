@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+.PHONY: install demo lint test test-all screenshot
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "sweepd needs Python 3.11 or newer. Name one: make install PYTHON=python3.11"; exit 1; }
+	$(PYTHON) -m venv .venv
+	@echo "Installing sweepd and PyTorch into .venv; this takes a few minutes, once."
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+demo: install
+	$(BIN)/sweepd run examples/digits/sweep.yaml --workers 2
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: install
+	$(PYTEST) -m 'not deployment'
+
+test-all: lint test
+	$(PYTEST) -m deployment
+
+screenshot: install
+	$(BIN)/python docs/screenshot.py
