@@ -1,0 +1,49 @@
+"""What sweepd raises. A message names the cause and the fix, and is fit to show with no traceback.
+
+SweepdError
+├── InputError           the caller can fix it; commands exit with 2
+│   ├── SpecError        a mistake in a sweep
+│   └── Refused          the server answered with a 4xx status
+├── Unavailable          no answer from the server, or a 5xx; worth trying again
+└── TrainingError        `fit` cannot go on
+TrialStopped             not an error: the sweep has ended this trial
+"""
+
+from typing import Any
+
+
+class SweepdError(Exception):
+    """The base of every error that sweepd raises."""
+
+
+class InputError(SweepdError):
+    """A file, flag, setting or argument is wrong."""
+
+
+class SpecError(InputError, ValueError):
+    """A sweep is not valid. The message has a line for each mistake."""
+
+
+class Refused(InputError):
+    """The server understood the request and turned it down."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Unavailable(SweepdError):
+    """The server or its database cannot be reached."""
+
+
+class TrainingError(SweepdError):
+    """`fit` cannot go on. `state` is `nan`, `diverged` or `oom`; `diagnosis` holds the evidence."""
+
+    def __init__(self, reason: str, state: str = "failed", diagnosis: dict[str, Any] | None = None) -> None:
+        super().__init__(reason)
+        self.state = state
+        self.diagnosis = diagnosis or {}
+
+
+class TrialStopped(BaseException):
+    """The sweep has ended this trial. `except Exception` does not catch it; `finally` blocks run."""

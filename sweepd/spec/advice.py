@@ -1,0 +1,42 @@
+"""Warnings about sweeps that are valid, but probably not what was meant."""
+
+import re
+from collections.abc import Iterator
+
+from sweepd.spec.mistakes import Mistake
+from sweepd.spec.model import SweepSpec
+from sweepd.spec.parameters import Choice, Constant, Parameter, Range
+from sweepd.text import brief, counted
+
+_HIGHER_IS_BETTER = re.compile(r"(^|[_/ -])(acc|accuracy|f1|auc|auroc|bleu|iou|dice|reward|psnr)\d*($|[_/ -])", re.I)
+_LOOKS_NUMERIC = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.I)
+
+
+def doubts(spec: SweepSpec) -> Iterator[Mistake]:
+    if "goal" not in spec.metric.model_fields_set and _HIGHER_IS_BETTER.search(spec.metric.name):
+        fix = f"{{name: {spec.metric.name}, goal: maximize}}"
+        yield Mistake(("metric",), f"`{spec.metric.name}` will be minimised; if higher is better, write `{fix}`.")
+    for name, parameter in spec.parameters.items():
+        yield from (Mistake(("parameters", name), doubt) for doubt in _parameter_doubts(parameter))
+    size = spec.grid_size
+    if size and size < spec.max_trials:
+        yield Mistake(
+            ("search",),
+            f"{spec.max_trials} trials will repeat some of the {counted(size, 'setting')} there are; "
+            "`search: grid` runs each once.",
+        )
+    if size and size > spec.max_trials and spec.search == "grid":
+        yield Mistake(("budget",), f"only the first {spec.max_trials} of the grid's {size:,} cells will run.")
+
+
+def _parameter_doubts(parameter: Parameter) -> Iterator[str]:
+    match parameter:
+        case Range(step=step, size=size) if step and size and parameter.at(size - 1) != parameter.max:
+            yield f"the step does not divide the range, so the highest value is {brief(parameter.at(size - 1))}."
+        case Range(log=False, step=None) if parameter.min > 0 and parameter.max / parameter.min >= 1000:
+            yield "nine trials in ten will fall in the range's top decade; add `log: true` to cover them all."
+        case Choice() | Constant():
+            for value in parameter.values if isinstance(parameter, Choice) else [parameter.value]:
+                if isinstance(value, str) and _LOOKS_NUMERIC.fullmatch(value):
+                    yield f'"{value}" is text; for a number, write it with a decimal point and no quotes.'
+                    return

@@ -1,0 +1,122 @@
+"""From a sweep file, or a mapping, to a sweep that is ready to send: paths resolved and code chosen."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from sweepd.errors import InputError
+from sweepd.shipping import Shipment, select_files
+from sweepd.spec.advice import doubts
+from sweepd.spec.document import Document, read_document
+from sweepd.spec.mistakes import Mistake, explain
+from sweepd.spec.model import ARCHIVE_ID, SweepSpec
+from sweepd.text import did_you_mean
+
+DEFAULT_DATA = ("data", "datasets")
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | SweepSpec
+
+
+@dataclass(frozen=True)
+class LoadedSweep:
+    spec: SweepSpec
+    shipment: Shipment | None
+    warnings: list[str]
+
+
+def load_sweep(source: Source, *, home: Path) -> LoadedSweep:
+    """Read and check a sweep. Paths are relative to its file, or else to the current folder."""
+    document = read_document(Path(source).expanduser()) if isinstance(source, str | os.PathLike) else Document(source)
+    try:
+        written = SweepSpec.model_validate(document.content)
+    except ValidationError as error:
+        raise document.error(*explain(error.errors())) from None
+
+    folder = (document.path.parent if document.path else Path()).resolve()
+    code = _code_folder(document, written, folder)
+    run_file = _run_file(document, written, folder, code)
+    data = _data_links(written, folder, code)
+    shipment = _shipment(document, code, [home, *(code / link for link in data)]) if code else None
+
+    resolved: dict[str, Any] = {"data": data, "code": str(code) if code else written.code}
+    if "name" not in written.model_fields_set and folder.name:
+        resolved["name"] = folder.name
+    if run_file:
+        resolved["run"] = f"{_as_shipped(document, run_file, shipment)}:{written.run.rpartition(':')[2]}"
+    spec = written.model_copy(update=resolved)
+    warnings = [*doubts(spec), *_data_doubts(data)]
+    return LoadedSweep(spec, shipment, [document.cite(warning) for warning in warnings])
+
+
+def _code_folder(document: Document, spec: SweepSpec, folder: Path) -> Path | None:
+    if "code" not in spec.model_fields_set:
+        # A mapping has no folder of its own, so the current one is shipped only if it holds the code.
+        source = spec.run.rpartition(":")[0]
+        top = source.partition(".")[0]
+        local = [source] if source.endswith(".py") else [f"{top}.py", top]
+        is_here = not Path(source).is_absolute() and any((folder / name).exists() for name in local)
+        return folder if document.path or is_here else None
+    if spec.code is None or ARCHIVE_ID.fullmatch(spec.code):
+        return None
+    code = (folder / Path(spec.code).expanduser()).resolve()
+    if not code.is_dir():
+        raise document.error(Mistake(("code",), f"expected a folder, but there is none at {code}."))
+    return code
+
+
+def _run_file(document: Document, spec: SweepSpec, folder: Path, code: Path | None) -> Path | None:
+    source = Path(spec.run.rpartition(":")[0])
+    if source.suffix != ".py" or (code is None and (spec.code or source.is_absolute())):
+        return None  # only the worker can tell
+    for base in filter(None, [folder, code]):
+        if (base / source).is_file():
+            return Path(os.path.normpath(base / source))
+    neighbours = [str(source.with_name(file.name)) for file in (folder / source).parent.glob("*.py")]
+    raise document.error(Mistake(("run",), f"there is no `{source}` in {folder}{did_you_mean(source, neighbours)}"))
+
+
+def _as_shipped(document: Document, run_file: Path, shipment: Shipment | None) -> str:
+    if shipment is None:
+        return str(run_file)
+    if not run_file.is_relative_to(shipment.folder):
+        message = f"{run_file} is outside the code folder; set `code` to a folder that holds it."
+        raise document.error(Mistake(("run",), message))
+    name = run_file.relative_to(shipment.folder).as_posix()
+    if name not in shipment.files:
+        message = f"`{name}` would not be shipped: `data`, .gitignore or .sweepdignore leaves it out."
+        raise document.error(Mistake(("run",), message))
+    return name
+
+
+def _data_links(spec: SweepSpec, folder: Path, code: Path | None) -> dict[str, str]:
+    written = spec.data
+    if "data" not in spec.model_fields_set:
+        written = {name: name for name in DEFAULT_DATA if (folder / name).is_dir()}
+    links = {}
+    for link, path in written.items():
+        target = Path(os.path.normpath(folder / Path(path).expanduser()))
+        # Linked where it stands in relation to the code, so that the code's relative paths still work.
+        in_place = link == path or (code and link == target.name and target.is_relative_to(code))
+        links[Path(os.path.relpath(target, code or folder)).as_posix() if in_place else link] = str(target)
+    return links
+
+
+def _data_doubts(data: dict[str, str]) -> list[Mistake]:
+    found = []
+    for link, target in data.items():
+        if not Path(target).exists():
+            found.append(f"{target} does not exist on this machine; it must on the workers.")
+        elif (Path(target) / "__init__.py").exists():
+            found.append(f"`{link}` holds Python code but is not shipped; to ship it, write `data` without it.")
+    return [Mistake(("data",), message) for message in found]
+
+
+def _shipment(document: Document, code: Path, unshipped: list[Path]) -> Shipment:
+    try:
+        return select_files(code, unshipped)
+    except InputError as error:
+        raise document.error(Mistake(("code",), str(error))) from None

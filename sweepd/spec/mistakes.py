@@ -1,0 +1,111 @@
+"""Validation that says what was expected and how the word is spelt."""
+
+import json
+import reprlib
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic_core import InitErrorDetails, PydanticCustomError
+
+from sweepd.text import did_you_mean, listed, nearest, shortened, storable
+
+Key = tuple[str | int, ...]
+
+
+class Mistake(NamedTuple):
+    key: Key
+    message: str
+
+
+def mistakes_at(messages: Mapping[Key, str]) -> ValidationError:
+    """An error for a validator to raise about keys below the one that it is validating."""
+    details = [
+        InitErrorDetails(
+            type=PydanticCustomError("mistake", "{message}", {"message": storable(message)}),
+            loc=tuple(storable(part) if isinstance(part, str) else part for part in key),
+            input=None,
+        )
+        for key, message in messages.items()
+    ]
+    return ValidationError.from_exception_data("sweep", details)
+
+
+def explain(errors: Iterable[Mapping[str, Any]]) -> list[Mistake]:
+    """Pydantic's errors, in the same voice as ours."""
+    return [
+        Mistake(tuple(part for part in error["loc"] if part != "[key]"), storable(_message(error))) for error in errors
+    ]
+
+
+def _message(error: Mapping[str, Any]) -> str:
+    message: str = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "missing":
+        return "this key is required."
+    if message.startswith("Input should be "):
+        expected = message.removeprefix("Input should be ").replace("a valid dictionary", "a mapping")
+        return f"expected {expected.replace('a valid ', 'a ').replace('a int', 'an int')}, {got(error['input'])}."
+    return message
+
+
+def got(value: object) -> str:
+    if isinstance(value, str):
+        return f"got `{shortened(value, 60)}`"
+    if isinstance(value, bool) or value is None:
+        return f"got {json.dumps(value)}"
+    return f"got {reprlib.repr(value)}"
+
+
+def one_of(*words: str, later: Collection[str] = ()) -> BeforeValidator:
+    def check(value: object) -> object:
+        if value in words:
+            return value
+        if isinstance(value, str) and value in later:
+            raise ValueError(f"`{value}` is not supported by this version of sweepd; use {listed(words, 'or')}.")
+        spelling = str(value) if value is not None else "none"
+        raise ValueError(f"expected {listed(words, 'or')}, {got(value)}{did_you_mean(spelling, words)}")
+
+    return BeforeValidator(check)
+
+
+class Section(BaseModel):
+    """A mapping with a closed set of keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    later_keys: ClassVar[Collection[str]] = ()
+    example: ClassVar[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read(cls, written: object) -> object:
+        if isinstance(written, cls):
+            return written
+        mapping = cls._expand(written)
+        if not isinstance(mapping, Mapping):
+            raise ValueError(f"expected a mapping such as `{cls.example}`, {got(written)}.")
+        cls._refuse_unknown(mapping, cls.model_fields)
+        return cls._complete(dict(mapping))
+
+    @classmethod
+    def _expand(cls, written: object) -> object:
+        """Turn a short form into a mapping."""
+        return written
+
+    @classmethod
+    def _complete(cls, mapping: dict[str, Any]) -> dict[str, Any]:
+        """Fill in the defaults that depend on what else was written."""
+        return mapping
+
+    @classmethod
+    def _refuse_unknown(cls, mapping: Mapping[str, Any], known: Collection[str]) -> None:
+        messages: dict[Key, str] = {}
+        for key in [key for key in mapping if key not in known][:20]:
+            if key in cls.later_keys:
+                messages[(key,)] = "this key is not supported by this version of sweepd; remove it."
+            elif match := nearest(key, known):
+                messages[(str(key),)] = f"unknown key; did you mean `{match}`?"
+            else:
+                messages[(str(key),)] = f"unknown key; expected {listed(known, 'or')}."
+        if messages:
+            raise mistakes_at(messages)

@@ -1,0 +1,207 @@
+"""The three kinds of parameter: a range, a choice and a constant."""
+
+import json
+import math
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, StrictBool, field_validator, model_validator
+
+from sweepd.spec.mistakes import Section, got, mistakes_at, one_of
+from sweepd.text import brief, nearest, storable
+
+MAX_NESTING = 16
+MAX_EXACT_INTEGER = 2**53
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def identity(value: object) -> str:
+    """Equal for equal settings. Unlike `==`, it tells `true` from `1`; 1 and 1.0 stay the same."""
+    return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value, sort_keys=True)
+
+
+def _plain_data(value: Any, depth: int = 0) -> Any:
+    """What JSON can carry, and so what a worker will receive."""
+    if hasattr(value, "tolist"):  # NumPy's scalars and arrays
+        value = value.tolist()
+    if depth > MAX_NESTING:
+        raise ValueError(f"expected at most {MAX_NESTING} levels of nesting.")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"expected a finite number, got {value}; for no limit, write null.")
+    if isinstance(value, str) and value != storable(value):
+        raise ValueError("expected text with no NUL and no lone surrogate.")
+    if isinstance(value, list | tuple):
+        return [_plain_data(item, depth + 1) for item in value]
+    if isinstance(value, Mapping):
+        return {_plain_data(str(key)): _plain_data(item, depth + 1) for key, item in value.items()}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise ValueError(f"expected a number, text, true, false, null, a list or a mapping, {got(value)}.")
+
+
+def _bound(value: Any) -> int | float:
+    if isinstance(value, str):  # YAML libraries hand `1e-5` over as text
+        try:
+            value = int(value) if value.lstrip("-").isdecimal() else float(value)
+        except ValueError:
+            raise ValueError(f"expected a number such as 0.001 or 1e-3, {got(value)}.") from None
+    if not is_number(value) or not abs(value) < 1e300:
+        raise ValueError(f"expected a finite number, {got(value)}.")
+    return value if isinstance(value, int) else float(value)
+
+
+PlainData = Annotated[Any, AfterValidator(_plain_data)]
+Bound = Annotated[int | float, BeforeValidator(_bound)]
+
+
+class Range(Section):
+    """Any number from `min` to `max`, both included."""
+
+    example = "{min: 1e-5, max: 1, log: true}"
+
+    min: Bound
+    max: Bound
+    type: Annotated[Literal["int", "float"], one_of("int", "float")]
+    log: StrictBool = False
+    step: Bound | None = None
+
+    @classmethod
+    def _complete(cls, mapping: dict[str, Any]) -> dict[str, Any]:
+        try:
+            numbers = {key: _bound(mapping[key]) for key in ("min", "max", "step") if mapping.get(key) is not None}
+        except ValueError:
+            return {"type": "float", **mapping}  # the field's own validator names the key
+        whole = all(isinstance(number, int) for number in numbers.values())
+        if "type" not in mapping and whole and (numbers.get("min"), numbers.get("max")) == (0, 1):
+            raise ValueError(
+                "`{min: 0, max: 1}` is ambiguous: write `{min: 0.0, max: 1.0}` for any number between, "
+                "or `[0, 1]` for just those two."
+            )
+        kind = mapping.get("type", "int" if whole else "float")
+        for key, number in numbers.items():
+            if kind == "int" and (number != int(number) or abs(number) > MAX_EXACT_INTEGER):
+                raise mistakes_at({(key,): f"expected an integer up to 2**53 in an `int` range, {got(number)}."})
+            mapping[key] = int(number) if kind == "int" else float(number)
+        return {**mapping, "type": kind}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min >= self.max:
+            raise ValueError(
+                f"expected `min` below `max`, got {self.min} and {self.max}; for a constant, write the value alone."
+            )
+        if self.log and self.min <= 0:
+            raise mistakes_at({("min",): f"expected a number above 0 on a log scale, got {self.min}."})
+        if self.step is not None and self.log:
+            raise mistakes_at({("step",): "a log scale has no step; remove one of the two, or list the values."})
+        if self.step is not None and not 1e-12 <= self.step / (self.max - self.min) <= 1 + 1e-9:
+            raise mistakes_at({("step",): f"expected a step above 0 that fits in the range, got {self.step}."})
+        return self
+
+    @property
+    def size(self) -> int | None:
+        """How many values there are; None when the range is continuous."""
+        if self.type == "float" and self.step is None:
+            return None
+        return int((_decimal(self.max) - _decimal(self.min)) / _decimal(self.step or 1)) + 1
+
+    def at(self, index: int) -> int | float:
+        value = _decimal(self.min) + index * _decimal(self.step or 1)  # so that 3 * 0.1 is 0.3
+        return int(value) if self.type == "int" else float(value)
+
+    def index_of(self, value: float) -> int:
+        return round((_decimal(value) - _decimal(self.min)) / _decimal(self.step or 1))
+
+    def describe(self) -> str:
+        scale = ", on a log scale" if self.log else f", in steps of {brief(self.step)}" if self.step else ""
+        return f"{'an integer' if self.type == 'int' else 'a float'} from {self.min:g} to {self.max:g}{scale}"
+
+
+def _decimal(number: float) -> Decimal:
+    return Decimal(repr(number))
+
+
+class Choice(Section):
+    """One of a list. Numbers are searched in their order, with null last; anything else as categories."""
+
+    example = "{values: [16, 32, 64]}"
+
+    values: list[PlainData]
+
+    @field_validator("values")
+    @classmethod
+    def _distinct(cls, values: list[Any]) -> list[Any]:
+        if not values:
+            raise ValueError("expected at least one value.")
+        seen: set[str] = set()
+        for index, value in enumerate(values):
+            if identity(value) in seen:
+                raise mistakes_at({(index,): f"`{brief(value)}` is listed twice; remove one."})
+            seen.add(identity(value))
+        return values
+
+    @property
+    def size(self) -> int:
+        return len(self.values)
+
+    @property
+    def ordered(self) -> bool:
+        return all(value is None or is_number(value) for value in self.values)
+
+    @property
+    def in_search_order(self) -> list[Any]:
+        if not self.ordered:
+            return self.values
+        return sorted(self.values, key=lambda value: math.inf if value is None else value)
+
+    def describe(self) -> str:
+        values = ", ".join(json.dumps(value, ensure_ascii=False) for value in self.in_search_order)
+        return f"one of {values} ({'ordered' if self.ordered else 'categories'})"
+
+
+class Constant(Section):
+    """The same value in every trial."""
+
+    example = "{value: 0.1}"
+
+    value: PlainData
+
+    @property
+    def size(self) -> int:
+        return 1
+
+    def describe(self) -> str:
+        return f"always {json.dumps(self.value, ensure_ascii=False)}"
+
+
+_KIND_OF_KEY: dict[str, type[Section]] = {key: kind for kind in (Range, Choice, Constant) for key in kind.model_fields}
+
+
+def _long_form(written: Any) -> object:
+    if isinstance(written, Range | Choice | Constant):
+        return written
+    if hasattr(written, "tolist"):
+        written = written.tolist()
+    if isinstance(written, list | tuple | range):
+        return Choice(values=list(written))
+    if not isinstance(written, Mapping):
+        return Constant(value=written)
+    exact = [key for key in written if key in _KIND_OF_KEY]
+    for key in exact or filter(None, (nearest(key, _KIND_OF_KEY) for key in written)):
+        return _KIND_OF_KEY[key].model_validate(written)
+    raise ValueError(
+        f"expected `{Range.example}`, a list of values, or a constant; "
+        "a mapping that is itself the value goes inside `{value: ...}`."
+    )
+
+
+Parameter = Annotated[
+    Range | Choice | Constant,
+    BeforeValidator(
+        _long_form, json_schema_input_type=Range | Choice | Constant | list[Any] | float | str | bool | None
+    ),
+]

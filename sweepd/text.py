@@ -1,0 +1,48 @@
+"""Wording that the server, the workers and the command line share."""
+
+import difflib
+import json
+from collections.abc import Iterable
+
+
+def nearest(word: object, candidates: Iterable[str]) -> str | None:
+    """The candidate that `word` is most likely a misspelling of."""
+    by_lowercase = {candidate.lower(): candidate for candidate in candidates}
+    matches = difflib.get_close_matches(str(word)[:200].lower(), by_lowercase, n=1)
+    return by_lowercase[matches[0]] if matches else None
+
+
+def did_you_mean(word: object, candidates: Iterable[str]) -> str:
+    """A question to end a sentence with, or a full stop when nothing comes near."""
+    match = nearest(word, candidates)
+    return f"; did you mean `{match}`?" if match else "."
+
+
+def listed(words: Iterable[str], conjunction: str = "and") -> str:
+    *most, last = words
+    return f"{', '.join(most)} {conjunction} {last}" if most else last
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def brief(value: object) -> str:
+    """A parameter or a metric, for a table or a sentence."""
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=repr)
+
+
+def storable(text: str) -> str:
+    """Replace NUL and lone surrogates, which Postgres and UTF-8 cannot hold."""
+    return text.replace("\0", "\ufffd").encode(errors="replace").decode()
+
+
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
