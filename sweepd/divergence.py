@@ -1,0 +1,52 @@
+"""Tells a loss that blew up and stayed up from one that is noisy or had a spike. Needs no torch."""
+
+import math
+from collections import deque
+
+BLOW_UP_FACTOR = 10
+LEAST_PATIENCE = 4
+MOST_PATIENCE = 100
+RECOVERING = 0.8  # a loss that has come this far down from its recent peak is given more time
+
+
+class DivergenceDetector:
+    """Watches one curve on which lower is better.
+
+    The curve is measured against its own start, so the first trial of a sweep can be judged, and a loss
+    that has fallen to nearly zero may wobble by any factor. It is *blown up* while it lies ten times its
+    first value above that value, and has *diverged* once it has been so for several reports running
+    without coming back down. A curve that is reported often is given more reports, since each says less.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.diverged = False
+        self._start = 0.0
+        self._lowest = math.inf
+        self._reports = 0
+        self._excesses: deque[float] = deque(maxlen=MOST_PATIENCE)
+
+    @property
+    def blown_up(self) -> bool:
+        return bool(self._excesses)
+
+    def add(self, value: float) -> None:
+        if self.diverged or not math.isfinite(value):
+            return
+        self._start = self._start or value  # a first loss of exactly zero is a placeholder
+        self._lowest = min(self._lowest, value)
+        self._reports += 1
+        scale = max(abs(self._start), self._start - self._lowest)  # the second, for losses that go negative
+        if value - self._start <= BLOW_UP_FACTOR * scale:
+            self._excesses.clear()
+            return
+        self._excesses.append(value - self._start)
+        patience = min(max(LEAST_PATIENCE, self._reports // 10), MOST_PATIENCE)
+        recent = list(self._excesses)[-patience:]
+        self.diverged = len(recent) == patience and recent[-1] > RECOVERING * max(recent)
+
+    def reason(self) -> str:
+        return (
+            f"`{self.name}` blew up from {self._start:.3g} to {self._start + self._excesses[-1]:.3g} and did not "
+            "come back; try a lower learning rate, a warm-up or gradient clipping."
+        )
