@@ -1,0 +1,68 @@
+"""Puts the routes together, and turns errors into responses."""
+
+import secrets
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from fastapi.staticfiles import StaticFiles
+
+from sweepd import __version__
+from sweepd.errors import Refused, Unavailable
+from sweepd.protocol import Health
+from sweepd.spec.mistakes import explain
+from sweepd.text import storable
+from sweepd_api.access import Access
+from sweepd_api.routes import code, page, sweeps, worker
+from sweepd_api.routes.context import Server
+from sweepd_api.store import FileStore, Store
+
+MAX_REQUEST_BYTES = 16_000_000
+
+
+def create_app(store: Store, files: FileStore, token: str, lease: float = 60) -> FastAPI:
+    server = Server(store, files, Access(token), lease, instance=secrets.token_hex(8))
+    app = FastAPI(
+        title="sweepd",
+        version=__version__,
+        summary="Hyperparameter sweeps for PyTorch.",
+        docs_url=None,  # both of these pages load from a CDN
+        redoc_url=None,
+        max_body_size=MAX_REQUEST_BYTES,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.server = server
+    for router in (sweeps.reading, sweeps.steering, code.router, worker.router):
+        app.include_router(router, prefix="/api/v1")
+    app.include_router(page.router)
+    app.mount("/static", StaticFiles(directory=page.WEB))
+
+    @app.get("/healthz", tags=["server"])
+    async def health() -> Health:
+        """Needs no token."""
+        return Health(version=__version__, instance=server.instance)
+
+    @app.exception_handler(Refused)
+    async def refused(_request: Request, error: Refused) -> JSONResponse:
+        headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else None
+        return JSONResponse({"detail": storable(str(error))}, error.status, headers)
+
+    @app.exception_handler(Unavailable)
+    async def unavailable(_request: Request, error: Unavailable) -> JSONResponse:
+        return JSONResponse({"detail": str(error)}, 503)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(_request: Request, error: RequestValidationError) -> JSONResponse:
+        # FastAPI's own answer echoes the input, and so fails on a NaN in it.
+        if isinstance(error.body, bytes):
+            message = "expected JSON; send it with the header `Content-Type: application/json`."
+            return JSONResponse({"detail": [{"loc": ["body"], "msg": message, "type": "content_type"}]}, 422)
+        errors = error.errors()
+        detail = [
+            {"loc": mistake.key, "msg": mistake.message, "type": raw["type"]}
+            for raw, mistake in zip(errors, explain(errors), strict=True)
+        ]
+        return JSONResponse({"detail": detail}, 422)
+
+    return app

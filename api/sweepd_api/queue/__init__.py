@@ -1,0 +1,14 @@
+"""The lease queue. Every change to the state of a trial or a sweep is made here, under these promises:
+
+1. A trial has one holder at a time.
+2. A write needs the holder's token and an unexpired lease. Any other is refused and changes nothing.
+3. A repeated claim or write is applied once.
+4. A trial whose lease runs out is queued again, at no cost to the budget, until it has lost too many workers.
+5. An ended trial or sweep stays as it ended.
+"""
+
+from sweepd_api.queue.claims import claim
+from sweepd_api.queue.transitions import cancel, extend_leases, requeue_expired, set_paused
+from sweepd_api.queue.writes import finish, report
+
+__all__ = ["cancel", "claim", "extend_leases", "finish", "report", "requeue_expired", "set_paused"]

@@ -1,0 +1,107 @@
+"""The server as a process: its socket, its announcement, and the loop that watches leases."""
+
+import contextlib
+import errno
+import logging
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+
+import uvicorn
+
+from sweepd.connection import ServerRecord
+from sweepd.errors import InputError, Unavailable
+from sweepd.settings import Settings
+from sweepd.shutdown import when_parent_leaves
+from sweepd_api import queue
+from sweepd_api.access import CODE_SECONDS
+from sweepd_api.app import create_app
+from sweepd_api.store import FileStore, Store
+
+log = logging.getLogger(__name__)
+
+_EVERY_ADDRESS = ("0.0.0.0", "::", "")
+
+
+def run_server(settings: Settings, host: str, port: int, lease: float, *, attached: bool) -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
+    settings.make_home()
+    token = settings.find_or_make_token()
+    store = Store(settings.database)
+    listener = _listen(host, port)
+    app = create_app(store, FileStore(settings.files), token, lease)
+    # Longer than clients keep a connection, or the two ends race to close it.
+    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=5)
+    server = uvicorn.Server(config)
+
+    def stop(*_: object) -> None:
+        server.should_exit = True
+
+    for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn passes them on when it has shut down
+        signal.signal(number, stop)
+    port = listener.getsockname()[1]
+    url = _url("127.0.0.1" if host in _EVERY_ADDRESS else host, port)
+    code = app.state.server.access.new_code()
+    queue.extend_leases(store, lease)
+    with contextlib.ExitStack() as stack:
+        stack.callback(store.close)
+        stack.enter_context(_watching_leases(store, lease))
+        if attached:
+            when_parent_leaves(stop)
+            print(url, code, flush=True)
+        else:
+            record = ServerRecord(url=url, instance=app.state.server.instance, database=settings.database_digest)
+            stack.enter_context(record.published(settings))
+            _announce(settings, store, _url(socket.gethostname(), port) if host in _EVERY_ADDRESS else url, code)
+        server.run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise InputError(f"Port {port} is taken, perhaps by another sweepd; choose one with --port.") from None
+        raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. Check --host and --port.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # else each answer waits 40 ms for an ACK
+    return listener
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _announce(settings: Settings, store: Store, url: str, code: str) -> None:
+    print(
+        f"Page:     {url}/?code={code}  (this link signs you in for the next {CODE_SECONDS // 60} minutes)",
+        f"Server:   {url}",
+        f"Database: {store.location}",
+        f"Token:    {'as given' if settings.token else f'in {settings.token_file}'}",
+        sep="\n",
+        file=sys.stderr,
+        flush=True,
+    )
+
+
+@contextlib.contextmanager
+def _watching_leases(store: Store, lease: float) -> Iterator[None]:
+    done = threading.Event()
+
+    def watch() -> None:
+        while not done.wait(min(lease / 4, 5)):
+            try:
+                queue.requeue_expired(store)
+            except Unavailable as error:
+                log.warning("%s", error)
+            except Exception:
+                log.exception("Could not check the leases; will try again.")
+
+    thread = threading.Thread(target=watch, name="leases")
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

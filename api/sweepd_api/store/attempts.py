@@ -1,0 +1,76 @@
+"""Rows of attempts: one worker's hold on one trial, under a lease."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sqlalchemy import ColumnElement, Connection, func, insert, select, update
+
+from sweepd.protocol import Verdict
+from sweepd_api.store.schema import attempts, trials
+
+Ending = Literal["finished", "handed_back", "expired", "cancelled"]
+
+
+@dataclass(frozen=True)
+class AttemptRow:
+    id: int
+    trial_id: int
+    sweep_id: str
+    number: int
+    token: str
+    claim_id: str
+    worker: str
+    sequence: int
+    verdict_state: Literal["pruned", "diverged"] | None
+    verdict_reason: str | None
+    started_at: float
+    expires_at: float
+    ended_at: float | None
+    ending: Ending | None
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return Verdict(state=self.verdict_state, reason=self.verdict_reason or "") if self.verdict_state else None
+
+    def holds_at(self, now: float) -> bool:
+        return self.ended_at is None and self.expires_at > now
+
+
+@dataclass(frozen=True)
+class Attempts:
+    connection: Connection
+
+    def add(self, **values: Any) -> None:
+        self.connection.execute(insert(attempts).values(**values, sequence=0))
+
+    def by_token(self, token: str, *, lock: bool = False) -> AttemptRow | None:
+        return next(iter(self._where(attempts.c.token == token, lock=lock)), None)
+
+    def by_claim(self, claim_id: str) -> AttemptRow | None:
+        return next(iter(self._where(attempts.c.claim_id == claim_id)), None)
+
+    def lock_open(self, sweep_id: str) -> list[AttemptRow]:
+        return self._where(trials.c.sweep_id == sweep_id, attempts.c.ended_at.is_(None), lock=True)
+
+    def open(self) -> list[AttemptRow]:
+        return self._where(attempts.c.ended_at.is_(None))
+
+    def expiries(self, trial_id: int) -> int:
+        query = select(func.count()).where(attempts.c.trial_id == trial_id, attempts.c.ending == "expired")
+        return self.connection.execute(query).scalar_one()
+
+    def recent_workers(self, sweep_id: str, now: float) -> int:
+        """Workers whose last lease has not run out, so that one between two trials still counts."""
+        query = select(func.count(attempts.c.worker.distinct())).select_from(attempts.join(trials))
+        return self.connection.execute(
+            query.where(trials.c.sweep_id == sweep_id, attempts.c.expires_at > now)
+        ).scalar_one()
+
+    def update(self, attempt_id: int, **values: Any) -> None:
+        self.connection.execute(update(attempts).where(attempts.c.id == attempt_id).values(values))
+
+    def _where(self, *conditions: ColumnElement[bool], lock: bool = False) -> list[AttemptRow]:
+        query = select(attempts, trials.c.sweep_id).join(trials).where(*conditions).order_by(attempts.c.id)
+        if lock:
+            query = query.with_for_update(of=attempts, key_share=True)
+        return [AttemptRow(**row) for row in self.connection.execute(query).mappings()]

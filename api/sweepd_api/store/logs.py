@@ -1,0 +1,22 @@
+"""What trials print, in the chunks that it arrived in."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, insert, select
+
+from sweepd_api.store.schema import logs
+
+
+@dataclass(frozen=True)
+class Logs:
+    connection: Connection
+
+    def add(self, trial_id: int, start: int, text: str) -> None:
+        if text:
+            self.connection.execute(insert(logs).values(trial_id=trial_id, start=start, text=text))
+
+    def of(self, trial_id: int, *, after: int | None, limit: int) -> list[tuple[int, str]]:
+        query = select(logs.c.start, logs.c.text).where(logs.c.trial_id == trial_id)
+        if after is not None:
+            query = query.where(logs.c.start > after)
+        return [(start, text) for start, text in self.connection.execute(query.order_by(logs.c.start).limit(limit))]

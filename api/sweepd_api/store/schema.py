@@ -1,0 +1,124 @@
+"""The tables. A change here needs a migration; a test compares the two.
+
+Times are seconds since 1970 on the database's clock. JSON is plain `JSON`, since JSONB reorders keys and
+turns large floats into integers.
+"""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    CheckConstraint,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+    text,
+)
+
+Id = BigInteger().with_variant(Integer, "sqlite")
+OPEN = text("ended_at IS NULL")
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "ck": "ck_%(table_name)s_%(constraint_name)s",
+    }
+)
+
+sweeps = Table(
+    "sweeps",
+    metadata,
+    Column("serial", Id, primary_key=True),
+    Column("id", Text, nullable=False, unique=True),
+    Column("name", Text, nullable=False),
+    Column("spec", JSON, nullable=False),
+    Column("source", Text),  # the file that `sweepd run` read, for `--resume`
+    Column("state", Text, nullable=False),
+    Column("reason", Text),
+    Column("length", Double),  # of the first completed trial that declared none
+    Column("unread", JSON(none_as_null=True)),  # the parameters that no completed trial has read
+    Column("created_at", Double, nullable=False),
+    Column("ended_at", Double),
+    CheckConstraint("(state IN ('running', 'paused')) = (ended_at IS NULL)", name="ended"),
+    Index("ix_sweeps_state", "state"),
+    sqlite_autoincrement=True,
+)
+
+trials = Table(
+    "trials",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("sweep_id", Text, ForeignKey("sweeps.id", ondelete="CASCADE"), nullable=False),
+    Column("number", Integer, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("params", JSON, nullable=False),
+    Column("value", Double),  # always finite
+    Column("reason", Text),
+    Column("attempts", Integer, nullable=False),
+    Column("worker", Text),
+    Column("position", Double, nullable=False),
+    Column("length", Double),
+    Column("rungs", JSON, nullable=False),  # its value at each rung that it has reached
+    Column("metrics", JSON, nullable=False),  # the latest of each, as text, since JSON has no NaN
+    Column("points", BigInteger, nullable=False),
+    Column("log_size", BigInteger, nullable=False),
+    Column("started_at", Double, nullable=False),
+    Column("ended_at", Double),
+    UniqueConstraint("sweep_id", "number"),
+    CheckConstraint("(state IN ('queued', 'running', 'paused')) = (ended_at IS NULL)", name="ended"),
+    CheckConstraint("state != 'completed' OR value IS NOT NULL", name="completed_has_value"),
+    CheckConstraint("ended_at IS NULL OR state = 'completed' OR reason IS NOT NULL", name="death_has_reason"),
+    Index("ix_trials_state", "sweep_id", "state", "value"),
+    sqlite_autoincrement=True,
+)
+
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("trial_id", Id, ForeignKey("trials.id", ondelete="CASCADE"), nullable=False),
+    Column("number", Integer, nullable=False),
+    Column("token", Text, nullable=False, unique=True),
+    Column("claim_id", Text, nullable=False, unique=True),
+    Column("worker", Text, nullable=False),
+    Column("sequence", BigInteger, nullable=False),
+    Column("verdict_state", Text),
+    Column("verdict_reason", Text),
+    Column("started_at", Double, nullable=False),
+    Column("expires_at", Double, nullable=False),
+    Column("ended_at", Double),
+    Column("ending", Text),
+    UniqueConstraint("trial_id", "number"),
+    CheckConstraint("(ending IS NULL) = (ended_at IS NULL)", name="ended"),
+    Index("ix_attempts_one_holder", "trial_id", unique=True, sqlite_where=OPEN, postgresql_where=OPEN),
+    Index("ix_attempts_expires_at", "expires_at"),
+    sqlite_autoincrement=True,
+)
+
+points = Table(
+    "points",
+    metadata,
+    Column("attempt_id", Id, ForeignKey("attempts.id", ondelete="CASCADE"), primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("ordinal", BigInteger, primary_key=True),  # rises with each point of a trial
+    Column("step", BigInteger, nullable=False),
+    Column("position", Double, nullable=False),
+    Column("length", Double),
+    Column("value", Double),  # NULL is NaN, which SQLite cannot hold
+    sqlite_with_rowid=False,
+)
+
+logs = Table(
+    "logs",
+    metadata,
+    Column("trial_id", Id, ForeignKey("trials.id", ondelete="CASCADE"), primary_key=True),
+    Column("start", BigInteger, primary_key=True),  # in characters
+    Column("text", Text, nullable=False),
+)

@@ -1,0 +1,74 @@
+"""Rows of sweeps."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, RowMapping, insert, select, update
+
+from sweepd.protocol import SweepState
+from sweepd.spec import SweepSpec
+from sweepd_api.store.schema import sweeps
+
+
+@dataclass(frozen=True)
+class SweepRow:
+    serial: int
+    id: str
+    name: str
+    spec: SweepSpec
+    source: str | None
+    state: SweepState
+    reason: str | None
+    length: float | None
+    unread: list[str] | None
+    created_at: float
+    ended_at: float | None
+
+    @property
+    def bare_length(self) -> float | None:
+        """The length of a full training, for trials that use neither `steps` nor `fit`."""
+        return self.spec.metric.reports or self.length
+
+
+@dataclass(frozen=True)
+class Sweeps:
+    connection: Connection
+
+    def add(self, sweep_id: str, spec: SweepSpec, source: str | None, now: float) -> SweepRow:
+        values = {"id": sweep_id, "name": spec.name, "spec": spec.stored(), "source": source}
+        statement = insert(sweeps).values(**values, state="running", created_at=now).returning(sweeps)
+        return _row(self.connection.execute(statement).mappings().one())
+
+    def find(self, sweep_id: str, *, lock: bool = False) -> SweepRow | None:
+        query = select(sweeps).where(sweeps.c.id == sweep_id)
+        row = self.connection.execute(query.with_for_update(key_share=True) if lock else query).mappings().first()
+        return _row(row) if row else None
+
+    def get(self, sweep_id: str, *, lock: bool = False) -> SweepRow:
+        """A sweep that another row refers to."""
+        sweep = self.find(sweep_id, lock=lock)
+        if sweep is None:
+            raise LookupError(sweep_id)
+        return sweep
+
+    def newest(self, *, before: int | None, limit: int, name: str | None, source: str | None) -> list[SweepRow]:
+        query = select(sweeps).order_by(sweeps.c.serial.desc()).limit(limit)
+        if before is not None:
+            query = query.where(sweeps.c.serial < before)
+        if name is not None:
+            query = query.where(sweeps.c.name == name)
+        if source is not None:
+            query = query.where(sweeps.c.source == source)
+        return [_row(row) for row in self.connection.execute(query).mappings()]
+
+    def running_ids(self) -> list[str]:
+        query = select(sweeps.c.id).where(sweeps.c.state == "running").order_by(sweeps.c.serial)
+        return list(self.connection.scalars(query))
+
+    def update(self, sweep_id: str, **values: Any) -> SweepRow:
+        statement = update(sweeps).where(sweeps.c.id == sweep_id).values(values).returning(sweeps)
+        return _row(self.connection.execute(statement).mappings().one())
+
+
+def _row(row: RowMapping) -> SweepRow:
+    return SweepRow(**{**row, "spec": SweepSpec.model_validate(row["spec"])})

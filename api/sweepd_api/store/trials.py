@@ -1,0 +1,106 @@
+"""Rows of trials, and the sums over them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import BigInteger, Connection, RowMapping, Select, func, insert, literal, select, update
+
+from sweepd.protocol import TrialState
+from sweepd_api.store.schema import trials
+
+NOTHING_REPORTED: dict[str, Any] = {"value": None, "position": 0, "length": None, "rungs": [], "metrics": {}}
+
+
+@dataclass(frozen=True)
+class TrialRow:
+    id: int
+    sweep_id: str
+    number: int
+    state: TrialState
+    params: dict[str, Any]
+    value: float | None
+    reason: str | None
+    attempts: int
+    worker: str | None
+    position: float
+    length: float | None
+    rungs: list[float]
+    metrics: dict[str, float]
+    points: int
+    log_size: int
+    started_at: float
+    ended_at: float | None
+
+
+@dataclass(frozen=True)
+class Trials:
+    connection: Connection
+
+    def add(self, sweep_id: str, number: int, params: dict[str, Any], now: float) -> TrialRow:
+        values = {
+            "sweep_id": sweep_id,
+            "number": number,
+            "params": params,
+            "started_at": now,
+            **NOTHING_REPORTED,
+        }
+        statement = insert(trials).values(**values, state="queued", attempts=0, points=0, log_size=0)
+        return _row(self.connection.execute(statement.returning(trials)).mappings().one())
+
+    def get(self, trial_id: int) -> TrialRow:
+        return self._rows(select(trials).where(trials.c.id == trial_id))[0]
+
+    def of(
+        self,
+        sweep_id: str,
+        *,
+        states: Collection[str] | None = None,
+        numbers: Collection[int] | None = None,
+        after: int | None = None,
+        limit: int | None = None,
+    ) -> list[TrialRow]:
+        query = select(trials).where(trials.c.sweep_id == sweep_id).order_by(trials.c.number).limit(limit)
+        if states is not None:
+            query = query.where(trials.c.state.in_(states))
+        if numbers is not None:
+            query = query.where(trials.c.number.in_([literal(number, BigInteger) for number in numbers]))
+        if after is not None:
+            query = query.where(trials.c.number > literal(after, BigInteger))
+        return self._rows(query)
+
+    def best(self, sweep_id: str, goal: str) -> TrialRow | None:
+        order = trials.c.value.asc() if goal == "minimize" else trials.c.value.desc()
+        query = select(trials).where(trials.c.sweep_id == sweep_id, trials.c.state == "completed")
+        return next(iter(self._rows(query.order_by(order, trials.c.number).limit(1))), None)
+
+    def counts(self, sweep_id: str) -> dict[TrialState, int]:
+        query = select(trials.c.state, func.count()).where(trials.c.sweep_id == sweep_id).group_by(trials.c.state)
+        return {state: count for state, count in self.connection.execute(query)}  # noqa: C416
+
+    def mean_seconds(self, sweep_id: str) -> float | None:
+        query = select(func.avg(trials.c.ended_at - trials.c.started_at)).where(trials.c.sweep_id == sweep_id)
+        mean: float | None = self.connection.scalar(query)
+        return mean
+
+    def length_range(self, sweep_id: str) -> tuple[float | None, float | None]:
+        """The shortest and the longest full training, among the completed trials."""
+        length = func.coalesce(trials.c.length, trials.c.position)
+        query = select(func.min(length), func.max(length))
+        shortest, longest = self.connection.execute(
+            query.where(trials.c.sweep_id == sweep_id, trials.c.state == "completed")
+        ).one()
+        return shortest, longest
+
+    def update(self, trial_id: int, **values: Any) -> TrialRow:
+        if "metrics" in values:
+            values["metrics"] = {name: repr(value) for name, value in values["metrics"].items()}
+        statement = update(trials).where(trials.c.id == trial_id).values(values).returning(trials)
+        return _row(self.connection.execute(statement).mappings().one())
+
+    def _rows(self, query: Select[*tuple[Any, ...]]) -> list[TrialRow]:
+        return [_row(row) for row in self.connection.execute(query).mappings()]
+
+
+def _row(row: RowMapping) -> TrialRow:
+    return TrialRow(**{**row, "metrics": {name: float(value) for name, value in row["metrics"].items()}})

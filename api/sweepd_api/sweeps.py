@@ -1,0 +1,97 @@
+"""Takes sweeps in, and answers questions about them."""
+
+import secrets
+from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
+
+from sweepd.errors import Refused
+from sweepd.protocol import Curve, Page, SweepInfo, TrialInfo
+from sweepd.spec import SweepSpec
+from sweepd.spec.mistakes import got
+from sweepd.text import counted
+from sweepd_api.errors import no_such_sweep
+from sweepd_api.store import FileStore, Store, SweepRow, Transaction, TrialRow
+from sweepd_api.summaries import drawn_curve, sweep_info, trial_info
+
+_ID_LETTERS = "abcdefghjkmnpqrstuvwxyz23456789"  # none that look like another
+
+Row = TypeVar("Row")
+Item = TypeVar("Item")
+
+
+def submit(store: Store, files: FileStore, spec: SweepSpec, source: str | None) -> SweepInfo:
+    if spec.code is not None and files.find(spec.code) is None:
+        raise Refused(
+            f"code: expected null, or the id that POST /api/v1/code gave for an archive, {got(spec.code)}.",
+            422,
+        )
+    for path in spec.data.values():
+        if not path.startswith("/"):
+            raise Refused(f"data: expected absolute paths on the workers, {got(path)}.", 422)
+    sweep_id = "".join(secrets.choice(_ID_LETTERS) for _ in range(8))
+    with store.write() as tx:
+        return sweep_info(tx, tx.sweeps.add(sweep_id, spec, source, tx.now))
+
+
+def read(store: Store, sweep_id: str) -> SweepInfo:
+    with store.read() as tx:
+        return sweep_info(tx, _sweep(tx, sweep_id))
+
+
+def newest(store: Store, after: int | None, limit: int, name: str | None, source: str | None) -> Page[SweepInfo]:
+    with store.read() as tx:
+        rows = tx.sweeps.newest(before=after, limit=limit + 1, name=name, source=source)
+        return _page(rows, limit, lambda row: row.serial, lambda row: sweep_info(tx, row))
+
+
+def trials(
+    store: Store, sweep_id: str, states: Collection[str] | None, after: int | None, limit: int
+) -> Page[TrialInfo]:
+    with store.read() as tx:
+        sweep = _sweep(tx, sweep_id)
+        rows = tx.trials.of(sweep_id, states=states, after=after, limit=limit + 1)
+    return _page(rows, limit, lambda row: row.number, lambda row: trial_info(sweep, row))
+
+
+def trial(store: Store, sweep_id: str, number: int) -> TrialInfo:
+    with store.read() as tx:
+        return trial_info(_sweep(tx, sweep_id), _trial(tx, sweep_id, number))
+
+
+def curve(
+    store: Store, sweep_id: str, number: int, name: str, after: int | None, limit: int
+) -> Page[tuple[int, float]]:
+    with store.read() as tx:
+        points = tx.curves.of(_trial(tx, sweep_id, number), name, after=after, limit=limit + 1)
+    return _page(points, limit, lambda point: point.ordinal, lambda point: (point.step, point.value))
+
+
+def drawn_curves(store: Store, sweep_id: str, name: str, numbers: Collection[int]) -> list[Curve]:
+    with store.read() as tx:
+        sweep = _sweep(tx, sweep_id)
+        return [drawn_curve(sweep, row, tx.curves.of(row, name)) for row in tx.trials.of(sweep_id, numbers=numbers)]
+
+
+def log(store: Store, sweep_id: str, number: int, after: int | None, limit: int) -> Page[str]:
+    with store.read() as tx:
+        chunks = tx.logs.of(_trial(tx, sweep_id, number).id, after=after, limit=limit + 1)
+    return _page(chunks, limit, lambda chunk: chunk[0], lambda chunk: chunk[1])
+
+
+def _page(rows: Sequence[Row], limit: int, cursor: Callable[[Row], int], item: Callable[[Row], Item]) -> Page[Item]:
+    """`rows` has one more than `limit` when there is a further page."""
+    return Page(items=[item(row) for row in rows[:limit]], next=cursor(rows[limit - 1]) if len(rows) > limit else None)
+
+
+def _sweep(tx: Transaction, sweep_id: str) -> SweepRow:
+    sweep = tx.sweeps.find(sweep_id)
+    if sweep is None:
+        raise no_such_sweep(sweep_id)
+    return sweep
+
+
+def _trial(tx: Transaction, sweep_id: str, number: int) -> TrialRow:
+    for row in tx.trials.of(sweep_id, numbers=[number]):
+        return row
+    count = sum(tx.trials.counts(_sweep(tx, sweep_id).id).values())
+    raise Refused(f"Sweep {sweep_id} has no trial {number}; it has {counted(count, 'trial')}, numbered from 0.", 404)

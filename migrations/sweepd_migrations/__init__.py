@@ -1,0 +1,1 @@
+"""The Alembic migrations, which the server applies as it starts."""
