@@ -1,0 +1,38 @@
+"""`sweepd worker`. Light to import, since `sweepd --help` loads it."""
+
+from typing import Annotated
+
+import typer
+
+from sweepd.cli.options import Attached, Cpu, Home, Server, Token
+from sweepd.errors import InputError
+from sweepd.parts import require_posix
+from sweepd.settings import Settings
+
+
+def worker(
+    gpu: Annotated[
+        str | None,
+        typer.Option(help="The GPU's index or UUID. By default the first, or the CPU if there is none."),
+    ] = None,
+    cpu: Cpu = False,
+    sweep: Annotated[str | None, typer.Option(metavar="ID", help="Serve only this sweep.")] = None,
+    exit_when_idle: Annotated[
+        bool, typer.Option("--exit-when-idle", help="Exit when no sweep that it could serve has work left.")
+    ] = False,
+    slots: Annotated[int, typer.Option(hidden=True)] = 1,
+    server: Server = None,
+    token: Token = None,
+    home: Home = None,
+    attached: Attached = False,
+) -> None:
+    """Pull trials from the server and run them."""
+    require_posix("worker")
+    if slots != 1:
+        raise InputError("--slots is not supported by this version of sweepd; start several workers instead.")
+    if gpu and cpu:
+        raise InputError("Give either --gpu or --cpu, not both.")
+    from sweepd_workers.worker import Orders, run_worker
+
+    orders = Orders(gpu=gpu, cpu=cpu, sweep=sweep, exit_when_idle=exit_when_idle, attached=attached)
+    run_worker(Settings.load(server=server, token=token, home=home), orders)

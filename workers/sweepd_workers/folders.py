@@ -1,0 +1,107 @@
+"""Fetches a sweep's code once, and gives each trial a working folder of its own."""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
+
+from sweepd.errors import InputError
+from sweepd.protocol import Assignment
+from sweepd.shipping import LEFT_OUT_MANIFEST
+from sweepd_workers.channel import Task
+
+
+class Folders:
+    def __init__(self, home: Path, download: Callable[[str], bytes]) -> None:
+        self._home = home
+        self._download = download
+
+    @contextlib.contextmanager
+    def for_trial(self, assignment: Assignment) -> Iterator[Task]:
+        """A copy of the code with the data linked in, which is deleted afterwards, and an empty output folder."""
+        output = self._home / "trials" / assignment.sweep / str(assignment.number)
+        shutil.rmtree(output, ignore_errors=True)  # what an earlier attempt left
+        output.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="sweepd-", ignore_cleanup_errors=True) as scratch:
+            # Deep enough that a link such as `../data` still lands inside the scratch folder.
+            depth = max((PurePosixPath(link).parts.count("..") for link in assignment.data), default=0)
+            working = Path(scratch, *["_"] * depth, "code").resolve()
+            if assignment.code:
+                shutil.copytree(self._unpacked(assignment.code), working)
+            else:
+                working.mkdir(parents=True)
+            _link_data(working, assignment.data)
+            yield Task(
+                assignment=assignment,
+                working_folder=working,
+                output_folder=output,
+                left_out=_take_manifest(working),
+            )
+        with contextlib.suppress(OSError):
+            output.rmdir()  # only if it is empty
+
+    def _unpacked(self, code_id: str) -> Path:
+        folder = self._home / "code" / code_id
+        if folder.is_dir():
+            return folder
+        archive = self._download(code_id)
+        if hashlib.sha256(archive).hexdigest() != code_id:
+            raise InputError("The sweep's code is damaged on the server; submit the sweep again.")
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            draft = Path(scratch, code_id)
+            _unpack(archive, draft)
+            try:
+                draft.rename(folder)
+            except OSError:
+                if not folder.is_dir():  # else another worker got there first
+                    raise
+        return folder
+
+
+def _unpack(archive: bytes, folder: Path) -> None:
+    """`extract` drops `..` and leading slashes and makes no links, so nothing lands outside `folder`."""
+    folder.mkdir()
+    try:
+        with zipfile.ZipFile(io.BytesIO(archive)) as opened:
+            for member in opened.infolist():
+                path = Path(opened.extract(member, folder))
+                if member.external_attr >> 16 & 0o100:
+                    path.chmod(0o755)
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        RuntimeError,
+        ValueError,
+        NotADirectoryError,
+        FileExistsError,
+    ) as error:
+        raise InputError(f"The sweep's code cannot be unpacked ({error}); upload a plain zip archive.") from error
+
+
+def _link_data(working: Path, data: dict[str, str]) -> None:
+    links = {Path(os.path.normpath(working / name)): target for name, target in data.items()}
+    for link, target in links.items():
+        if any(parent in links for parent in link.parents):
+            continue  # it would be made inside the user's own data, where it already is
+        if os.path.lexists(link):
+            name = os.path.relpath(link, working)
+            raise InputError(f"`{name}` is both shipped code and a `data` link; give the link another name.")
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(target)
+
+
+def _take_manifest(working: Path) -> list[str]:
+    manifest = working / LEFT_OUT_MANIFEST
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        left_out = [str(path) for path in json.loads(manifest.read_bytes())]
+        manifest.unlink()
+        return left_out
+    return []

@@ -1,0 +1,131 @@
+"""Names the way a trial ended, and says in one sentence what to try."""
+
+import math
+import os
+import re
+import signal
+import traceback
+from collections.abc import Collection
+from pathlib import Path
+
+from sweepd.errors import SweepdError, TrainingError
+from sweepd.memory import causes, out_of_memory_reason
+from sweepd.protocol import Outcome
+from sweepd.shipping import is_secret
+from sweepd.text import shortened
+from sweepd_workers.channel import Task
+
+_POISONED = re.compile(
+    r"CUDA error: (device-side assert triggered|an illegal memory access|unspecified launch failure)"
+)
+_NOT_FOUND = re.compile(r"not found|no such|not exist|no module|find any|cannot find|can't find", re.IGNORECASE)
+_SIGNAL_ADVICE = {
+    signal.SIGKILL: "this is usually the kernel running out of memory, so try a smaller batch or fewer workers",
+    signal.SIGBUS: "shared memory may be full, so use fewer loader workers or raise `shm_size`",
+    signal.SIGSEGV: "a native library crashed, and the log shows where Python stood",
+    signal.SIGABRT: "a native library gave up, and the log shows where Python stood",
+}
+
+
+def outcome_of_return(returned: object, unread: Collection[str]) -> Outcome:
+    """A number that the function returns is the trial's value; anything else is ignored."""
+    item = getattr(returned, "item", None)
+    if callable(item) and math.prod(getattr(returned, "shape", (0,))) == 1:
+        returned = item()
+    value = float(returned) if isinstance(returned, int | float) and not isinstance(returned, bool) else None
+    return Outcome(state="completed", value=value, unread=sorted(unread))
+
+
+def outcome_of_exit(exit_code: int | None) -> Outcome:
+    """For a process that ended without a word."""
+    if exit_code is None:
+        return Outcome(
+            state="crashed",
+            reason="Its supervising process was killed; check what else signals processes there.",
+        )
+    if exit_code == 0:
+        return Outcome(state="completed")
+    if exit_code > 0:
+        return Outcome(state="failed", reason=f"It exited with status {exit_code}; read its log.")
+    number = -exit_code
+    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
+    advice = next((text for known, text in _SIGNAL_ADVICE.items() if known == number), "read its log")
+    return Outcome(state="crashed", reason=f"Killed by {name} ({signal.strsignal(number)}); {advice}.")
+
+
+def outcome_of_error(error: BaseException, task: Task | None) -> Outcome:
+    if isinstance(error, TrainingError) and error.state in ("nan", "diverged", "oom"):
+        return Outcome.model_validate({"state": error.state, "reason": _line(error)})
+    if reason := out_of_memory_reason(error):
+        return Outcome(state="oom", reason=reason)
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return Outcome(state="failed", reason=f"It exited with status {error.code}; read its log.")
+    if isinstance(error, SweepdError):
+        return Outcome(state="failed", reason=_line(error))
+    what = f"{type(error).__name__}{_place(error, task)}: {_line(error).rstrip('.')}".removesuffix(": ")
+    if any(_POISONED.search(_text(cause)) for cause in causes(error)):
+        advice = "a label or an index is probably out of range, which a run on the CPU will point to"
+        return Outcome(state="crashed", reason=f"{what}; {advice}.")
+    return Outcome(state="failed", reason=f"{what}; {_advice(error, task)}." if task else what)
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error.args[0]) if isinstance(error, KeyError) and " " in str(error) else str(error)
+    except Exception:  # the user's own `__str__`
+        return ""
+
+
+def _line(error: BaseException) -> str:
+    return shortened(_text(error).strip().partition("\n")[0], 400)
+
+
+def _place(error: BaseException, task: Task | None) -> str:
+    """The innermost line of the user's own code."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if task and Path(frame.filename).is_relative_to(task.working_folder):
+            return f" at {Path(frame.filename).relative_to(task.working_folder)}:{frame.lineno}"
+    return ""
+
+
+def _advice(error: BaseException, task: Task) -> str:
+    text = " ".join(_text(cause)[:2000] for cause in causes(error))
+    lacks_something = isinstance(error, OSError | ImportError) or _NOT_FOUND.search(text)
+    if lacks_something and (advice := _missing_path_advice(error, text, task)):
+        return advice
+    if isinstance(error, ModuleNotFoundError):
+        return "install it in the worker's Python environment"
+    return "the traceback is in its log"
+
+
+def _missing_path_advice(error: BaseException, text: str, task: Task) -> str | None:
+    data = task.assignment.data
+    for link, target in data.items():
+        if _mentions(text, link) and not Path(target).exists():
+            return f"this worker has no {target}, so copy or mount the data there"
+    for path in task.left_out:
+        name = path.rstrip("/")
+        if _mentions(text, name) or (isinstance(error, ImportError) and _mentions(text, _as_module(name))):
+            if is_secret(Path(name).name):
+                return f"`{name}` is never shipped, so set its variables under `env`"
+            if isinstance(error, ImportError) or not path.endswith("/"):
+                return f"`{name}` is ignored and was not shipped, so add the line `!/{path}` to .sweepdignore"
+            return f"`{name}` is ignored and was not shipped, so {_add_to_data(data, name)}"
+    if isinstance(error, FileNotFoundError) and isinstance(error.filename, str | os.PathLike):
+        parts = Path(error.filename).parts
+        if parts[:1] == ("..",) and not any(Path(error.filename).is_relative_to(link) for link in data):
+            outside = Path(*parts[: parts.count("..") + 1])
+            return f"it lies outside the code folder, so {_add_to_data(data, str(outside))}"
+    return None
+
+
+def _add_to_data(data: Collection[str], path: str) -> str:
+    return f"add `{path}` to `data` in the sweep file" if data else f"add `data: [{path}]` to the sweep file"
+
+
+def _as_module(path: str) -> str:
+    return path.removesuffix(".py").replace("/", ".")
+
+
+def _mentions(text: str, path: str) -> bool:
+    return re.search(rf"(?<![\w.-]){re.escape(path)}(?![\w-])", text) is not None

@@ -1,0 +1,118 @@
+"""The life of a trial's own process: set up as a plain script would be, run the function, tell the outcome."""
+
+import atexit
+import contextlib
+import faulthandler
+import gc
+import io
+import os
+import random
+import socket
+import sys
+import traceback
+from pathlib import Path
+from types import TracebackType
+from typing import NoReturn
+
+import threadpoolctl
+
+from sweepd.errors import TrialStopped
+from sweepd.protocol import Outcome
+from sweepd.trial import Trial
+from sweepd_workers.channel import Job, Lines, Task, WorkerLink
+from sweepd_workers.outcomes import outcome_of_error, outcome_of_return
+from sweepd_workers.user_code import load_function
+
+
+def start(job_file: int, channel: int, log: int) -> NoReturn:
+    """Called in a fresh fork."""
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+    job = _read_job(job_file)
+    os.environ.update(job.env)
+    if job.spawn:
+        for descriptor in (job_file, channel):
+            os.set_inheritable(descriptor, True)
+        os.execv(sys.executable, [sys.executable, "-P", "-m", __name__, str(job_file), str(channel)])
+    _run(job, job_file, channel)
+
+
+def _read_job(job_file: int) -> Job:
+    return Job.model_validate_json(os.pread(job_file, os.fstat(job_file).st_size, 0))
+
+
+def _run(job: Job, job_file: int, channel: int) -> NoReturn:
+    os.close(job_file)
+    os.set_inheritable(channel, False)
+    sys.stdout, sys.stderr = _unbuffered(1), _unbuffered(2)
+    faulthandler.enable()  # so that a segfault leaves its Python stack in the log
+    link = WorkerLink(Lines(socket.socket(fileno=channel)))
+    try:
+        link.stop(_train(job, job.task, link) if job.task else _prove_device(job.device))
+    except BaseException as error:
+        if not isinstance(error, SystemExit) and not (isinstance(error, TrialStopped) and link.stopped()):
+            traceback.print_exception(type(error), error, _from_user_code(error))
+        link.stop(outcome_of_error(error, job.task))
+    _exit()
+
+
+def _unbuffered(descriptor: int) -> io.TextIOWrapper:
+    """The inherited streams still believe in the files that they had before the log took their place."""
+    raw = io.FileIO(descriptor, "w", closefd=False)
+    return io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+
+
+def _prove_device(device: str) -> Outcome:
+    import torch
+
+    return Outcome(state="completed", value=torch.ones(2, device=device).sum().item())
+
+
+def _train(job: Job, task: Task, link: WorkerLink) -> Outcome:
+    import numpy as np
+    import torch
+
+    assignment = task.assignment
+    # The libraries read OMP_NUM_THREADS when they were imported, before the fork.
+    torch.set_num_threads(job.threads)
+    if not job.spawn:
+        threadpoolctl.threadpool_limits(job.threads, user_api="blas")
+    random.seed(assignment.seed)
+    np.random.seed(assignment.seed)
+    torch.manual_seed(assignment.seed)
+
+    started_in = Path.cwd()
+    os.chdir(task.working_folder)
+    function = load_function(assignment.run, task.working_folder if assignment.code else started_in)
+    trial = Trial(assignment, link, torch.device(job.device), task.output_folder)
+    try:
+        returned = function(trial)
+    except SystemExit as error:
+        if error.code not in (0, None):
+            raise
+        returned = None
+    return outcome_of_return(returned, trial._params.unread)
+
+
+def _from_user_code(error: BaseException) -> TracebackType | None:
+    """The traceback without the worker's own frames, which would only be noise."""
+    frames = error.__traceback__
+    while frames and Path(frames.tb_frame.f_code.co_filename).parent == Path(__file__).parent:
+        frames = frames.tb_next
+    return frames
+
+
+def _exit() -> NoReturn:
+    """What a script's end would do for the user, without the half second of tearing torch down."""
+    atexit._run_exitfuncs()
+    files = [item for item in gc.get_objects() if issubclass(type(item), io.TextIOWrapper | io.BufferedWriter)]
+    for file in files:
+        with contextlib.suppress(OSError, ValueError):
+            file.flush()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _job_file, _channel = map(int, sys.argv[1:])
+    _run(_read_job(_job_file), _job_file, _channel)
