@@ -1,0 +1,58 @@
+"""The command line. Commands import what they need when they are called, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from sweepd import __version__
+from sweepd.cli import commands
+from sweepd.errors import InputError, SweepdError
+from sweepd.parts import load_part
+from sweepd.text import printable
+
+_OWN = (
+    commands.run,
+    commands.check,
+    commands.submit,
+    commands.status,
+    commands.trials,
+    commands.best,
+    commands.logs,
+    commands.cancel,
+)
+_FROM_PARTS = ("serve", "worker")
+_LATER = ("watch", "report", "export", "pause", "resume", "edit", "retry", "delete")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"sweepd {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Hyperparameter sweeps for PyTorch. Start with: sweepd run sweep.yaml"""
+
+
+def _build(called: str) -> typer.Typer:
+    if called in _LATER:
+        raise InputError(f"`sweepd {called}` is not supported by this version; `sweepd --help` lists what is.")
+    app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    for command in _OWN:
+        app.command()(command)
+    if called not in (command.__name__ for command in _OWN):
+        for name in _FROM_PARTS:
+            app.command(name)(load_part(name))
+    return app
+
+
+def main() -> None:
+    try:
+        _build(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="sweepd")
+    except SweepdError as error:
+        for line in str(error).split("\n"):
+            print(printable(line), file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,100 @@
+"""The server and the workers of one `sweepd run`.
+
+Each is an ordinary `sweepd serve` or `sweepd worker` that stops when its standard input closes, so none
+outlives the run, even one that is killed. They have sessions of their own, so Ctrl-C reaches only the run.
+"""
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+
+from sweepd.errors import InputError, SweepdError
+from sweepd.settings import Settings
+
+STOP_SECONDS = 15
+
+
+class Processes:
+    def __init__(self, settings: Settings, relay: Callable[[str], None]) -> None:
+        """`relay` is given each line that they print."""
+        self._env = {name: value for name, value in os.environ.items() if name != "SWEEPD_SERVER"}
+        self._env |= {
+            "SWEEPD_HOME": str(settings.home),
+            "SWEEPD_DB": settings.database,
+            "SWEEPD_TOKEN": settings.find_or_make_token(),
+        }
+        self._relay = relay
+        self._server: subprocess.Popen[str] | None = None
+        self._workers: list[subprocess.Popen[str]] = []
+        self._relays: list[threading.Thread] = []
+
+    def start_server(self, port: int) -> tuple[str, str]:
+        """Returns its address and a code that signs a browser in."""
+        server = self._server = self._start(["serve", "--port", str(port)], stdout=subprocess.PIPE)
+        assert server.stdout
+        announcement = server.stdout.readline().split()
+        if len(announcement) != 2:
+            complaint = server.communicate()[1].strip()
+            raise (InputError if server.returncode == 2 else SweepdError)(complaint or "The server did not start.")
+        self._relay_from(server)
+        return announcement[0], announcement[1]
+
+    def start_worker(self, flags: Sequence[str]) -> None:
+        assert self._server
+        assert self._server.stdin
+        # Each worker holds the server's input open too, so that it can still hand its trial back.
+        worker = self._start(["worker", *flags], stdout=subprocess.DEVNULL, pass_fds=[self._server.stdin.fileno()])
+        self._workers.append(worker)
+        self._relay_from(worker)
+
+    @property
+    def server_alive(self) -> bool:
+        return self._server is not None and self._server.poll() is None
+
+    @property
+    def workers_alive(self) -> bool:
+        return any(worker.poll() is None for worker in self._workers)
+
+    def stop_workers(self) -> None:
+        _stop(self._workers)
+
+    def close(self) -> None:
+        self.stop_workers()
+        _stop([self._server] if self._server else [])
+        for relay in self._relays:
+            relay.join(1)
+
+    def _start(self, arguments: list[str], stdout: int, pass_fds: Sequence[int] = ()) -> "subprocess.Popen[str]":
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "sweepd", *arguments, "--attached"],  # -P: import nothing from here
+            env=self._env,
+            stdin=subprocess.PIPE,
+            stdout=stdout,
+            stderr=subprocess.PIPE,
+            pass_fds=pass_fds,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+
+    def _relay_from(self, process: "subprocess.Popen[str]") -> None:
+        def pump() -> None:
+            for text in process.stderr or ():
+                self._relay(text.rstrip())
+
+        self._relays.append(threading.Thread(target=pump, daemon=True))
+        self._relays[-1].start()
+
+
+def _stop(processes: "Sequence[subprocess.Popen[str]]") -> None:
+    for process in processes:
+        if process.stdin:
+            process.stdin.close()
+    for process in processes:
+        try:
+            process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()

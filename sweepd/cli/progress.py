@@ -1,0 +1,69 @@
+"""Shows a sweep as it runs: a live table on a terminal, and a line for each trial anywhere else."""
+
+import itertools
+from typing import Self
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from sweepd.cli import views
+from sweepd.client import Sweep
+from sweepd.protocol import END_STATES, SweepInfo, TrialInfo
+from sweepd.text import brief
+
+_LINES_AROUND_TABLE = 6
+
+
+class Progress:
+    def __init__(self, sweep: Sweep, console: Console) -> None:
+        self._sweep = sweep
+        self._console = console
+        self._live = (
+            Live(console=console, auto_refresh=False, redirect_stdout=False) if console.is_interactive else None
+        )
+        self._trials = {trial.number: trial for trial in sweep._trials()}
+        self._warned: set[str] = set()
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def refresh(self) -> SweepInfo:
+        info = self._sweep.status()
+        settled = sum(1 for _ in itertools.takewhile(lambda trial: trial.state in END_STATES, self._trials.values()))
+        for trial in self._sweep._trials(after=settled - 1 if settled else None):
+            before = self._trials.get(trial.number)
+            self._trials[trial.number] = trial
+            if not self._live and trial.state in END_STATES and not (before and before.state in END_STATES):
+                self._console.print(self._news(info, trial))
+        for warning in views.warnings(text for text in info.warnings if text not in self._warned):
+            self._console.print(warning)
+        self._warned.update(info.warnings)
+        if self._live:
+            self._live.update(self._picture(info), refresh=True)
+        return info
+
+    def _news(self, info: SweepInfo, trial: TrialInfo) -> Text:
+        ended = sum(each.state in END_STATES for each in self._trials.values())
+        left = "" if info.seconds_left is None else f", {views.duration(info.seconds_left)} left"
+        return Text.assemble(f"[{ended}/{info.max_trials}{left}] ", views.trial_line(info, trial))
+
+    def _picture(self, info: SweepInfo) -> RenderableType:
+        room = max(self._console.height - _LINES_AROUND_TABLE, 3)
+        leader = info.best.number if info.best else None
+        # The running trials and the leader always; then the newest, as far as the screen goes.
+        by_interest = sorted(self._trials.values(), key=lambda t: (t.state == "running", t.number == leader, t.number))
+        shown = sorted(by_interest[-min(room, 20) :], key=lambda trial: trial.number)
+        bar = Table.grid(padding=(0, 2))
+        best = f", best {info.spec.metric.name} {brief(info.best.value)}" if info.best else ""
+        bar.add_row(ProgressBar(info.max_trials, info.ended_trials, width=20), views.line(views.progress(info) + best))
+        table = views.trial_table(info, shown, reasons=False) if shown else Text("Starting the workers…", "dim")
+        return Group(Text(), table, Text(), bar)

@@ -1,0 +1,131 @@
+"""`sweepd run`: a server, workers and a client, all on this machine."""
+
+import contextlib
+import itertools
+import json
+import shlex
+import shutil
+import socket
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from rich.console import Console
+
+from sweepd.cli import views
+from sweepd.cli.processes import Processes
+from sweepd.cli.progress import Progress
+from sweepd.client import Client, Sweep
+from sweepd.errors import InputError, Refused, SweepdError, Unavailable
+from sweepd.parts import load_part
+from sweepd.settings import Settings
+from sweepd.shutdown import Shutdown
+from sweepd.spec.load import LoadedSweep, load_sweep
+from sweepd.text import storable
+
+REFRESH_SECONDS = 0.4
+
+
+def worker_flags(count: int | None, gpu: str | None, cpu: bool) -> list[list[str]]:
+    """Each worker's choice of device. Workers take the named GPUs in turn."""
+    if gpu is None:
+        return [["--cpu"] if cpu else []] * (count or 1)
+    if cpu:
+        raise InputError("Give either --gpu or --cpu, not both.")
+    names = [name.strip() for name in gpu.split(",")]
+    for name in names:
+        load_part("find_gpu")(name)  # refuses one that is not there, before a sweep is made
+    return [["--gpu", name] for name in itertools.islice(itertools.cycle(names), count or len(names))]
+
+
+def run_sweep(
+    file: Path, settings: Settings, workers: list[list[str]], *, port: int, resume: bool, as_json: bool
+) -> int:
+    """Returns the exit status."""
+    loaded = load_sweep(file, home=settings.home)
+    console = views.console(stderr=True)
+    shutdown = Shutdown()
+    shutdown.listen_for_signals()
+    with contextlib.closing(Processes(settings, lambda text: console.print(views.line(text)))) as processes:
+        url, code = processes.start_server(port)
+        if shutdown.signal:
+            return 128 + shutdown.signal
+        client = Client(url, token=settings.find_token(), home=settings.home)
+        source = storable(f"{socket.gethostname()}:{file.expanduser().resolve()}")
+        resumed = _unfinished(client, source) if resume else None
+        sweep = resumed or client._submit(loaded, source)
+        try:
+            console.print(views.line(f"Page: {url}/?code={code}&sweep={sweep.id}"), soft_wrap=True)
+            _introduce(console, loaded, resumed)
+            for flags in workers:
+                processes.start_worker([*flags, "--server", url, "--sweep", sweep.id])
+            _follow(sweep, processes, console, shutdown)
+        finally:
+            with contextlib.suppress(Refused, Unavailable):  # it has ended, or the server has
+                sweep._steer("pause")
+            processes.stop_workers()
+        info, trials = sweep.status(), sweep.trials()
+
+    if as_json:
+        print(json.dumps({**views.plain(info), "trials": [views.plain(trial) for trial in trials]}, indent=2))
+    else:
+        views.console().print("", views.summary(info, trials))
+    if info.state == "paused":
+        console.print(views.line(f"To carry on: {_command(settings, 'run', str(file), '--resume')}"), soft_wrap=True)
+    console.print(views.line(f"To see the page again: {_command(settings, 'serve')}"), soft_wrap=True)
+    if info.state == "paused":
+        return 128 + shutdown.signal if shutdown.signal else 1
+    return 0 if info.best else 1
+
+
+def _unfinished(client: Client, source: str) -> Sweep | None:
+    for sweep in client._newest(source=source):
+        if sweep._info.ended_at is None:
+            sweep._steer("resume")
+            return sweep
+    return None
+
+
+def _introduce(console: Console, loaded: LoadedSweep, resumed: Sweep | None) -> None:
+    if resumed:
+        note = f"Resuming {resumed.id} after {views.progress(resumed._info)}, with the settings and code it began with."
+        console.print(views.line(note))
+    else:
+        console.print(views.reading(loaded))
+
+
+def _follow(sweep: Sweep, processes: Processes, console: Console, shutdown: Shutdown) -> None:
+    with Progress(sweep, console) as progress:
+        while not shutdown.signal:
+            workers_alive = processes.workers_alive
+            try:
+                if progress.refresh().state != "running":
+                    return
+            except Unavailable:
+                if not processes.server_alive:
+                    raise SweepdError("The server has died. Nothing is lost: run again with --resume.") from None
+            if not workers_alive:
+                console.print(views.line("Every worker has exited, so the sweep is paused.", "red"))
+                return
+            shutdown.wait(REFRESH_SECONDS)
+
+
+def _command(settings: Settings, *arguments: str) -> str:
+    """A command to paste, which repeats the flags that say where the results are."""
+    program = Path(sys.argv[0])
+    on_path = shutil.which("sweepd")
+    words = ["sweepd" if on_path and Path(on_path).parent == program.absolute().parent else _short(program)]
+    if program.name == "__main__.py":
+        words = [sys.executable, "-m", "sweepd"]
+    defaults = Settings.load()
+    if settings.home != defaults.home:
+        arguments += ("--home", str(settings.home))
+    if settings.db and settings.db != defaults.db:
+        password = urlsplit(settings.db).password
+        arguments += ("--db", settings.db.replace(f":{password}@", ":PASSWORD@") if password else settings.db)
+    return shlex.join([*words, *arguments])
+
+
+def _short(path: Path) -> str:
+    inside = path.is_absolute() and path.parent != Path.cwd() and path.is_relative_to(Path.cwd())
+    return str(path.relative_to(Path.cwd()) if inside else path)

@@ -1,0 +1,200 @@
+"""The Python client."""
+
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Self
+from urllib.parse import quote
+
+from pydantic import PrivateAttr
+
+from sweepd.connection import Connection
+from sweepd.errors import InputError, Refused, SweepdError, Unavailable
+from sweepd.protocol import CodeReceipt, Page, SweepInfo, TrialInfo, TrialState
+from sweepd.settings import Settings
+from sweepd.spec.load import LoadedSweep, Source, load_sweep
+from sweepd.text import did_you_mean
+
+OUTAGE_SECONDS = 120  # how long `wait` bears with a server that is restarting
+
+
+class Client:
+    """Submits sweeps and reads their results.
+
+    With no `url`, it uses `SWEEPD_SERVER`, or the server running on this machine, or else reads the local
+    database directly. The token comes from `SWEEPD_TOKEN` or the local server's token file.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        db: str | None = None,
+        home: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._settings = Settings.load(server=url, token=token, db=db, home=home)
+        self._connection = Connection.open(self._settings)
+
+    def submit(self, sweep: Source) -> "Sweep":
+        """Start a sweep from a file, a dict or a `SweepSpec`, and ship its code."""
+        loaded = load_sweep(sweep, home=self._settings.home)
+        for warning in loaded.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return self._submit(loaded)
+
+    def sweep(self, id_or_name: str | None = None) -> "Sweep":
+        """The sweep with this id, or the newest with this name; by default, the newest of all."""
+        if id_or_name and id_or_name.isalnum():
+            try:
+                return Sweep(self._connection, self._connection.get(SweepInfo, f"/sweeps/{quote(id_or_name)}"))
+            except Refused as error:
+                if error.status != 404:
+                    raise
+        for sweep in self._newest(name=id_or_name, limit=1):
+            return sweep
+        if id_or_name is None:
+            raise InputError("There are no sweeps yet; start one with `sweepd run FILE`.")
+        recent = self._connection.get(Page[SweepInfo], "/sweeps").items
+        known = [word for sweep in recent for word in (sweep.id, sweep.name)]
+        raise InputError(
+            f"There is no sweep `{id_or_name}`{did_you_mean(id_or_name, known)} `sweepd status` lists them."
+        )
+
+    def sweeps(self) -> list["Sweep"]:
+        """Every sweep, newest first."""
+        return list(self._newest())
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _submit(self, loaded: LoadedSweep, source: str | None = None) -> "Sweep":
+        if self._connection.url is None:
+            raise InputError(
+                "No server is set or running, so nothing would run the sweep. Start `sweepd serve`, set "
+                "SWEEPD_SERVER, or do everything on this machine with `sweepd run FILE`."
+            )
+        spec = loaded.spec
+        if loaded.shipment:
+            spec = spec.model_copy(
+                update={"code": self._connection.post(CodeReceipt, "/code", loaded.shipment.pack()).id}
+            )
+        return Sweep(self._connection, self._connection.post(SweepInfo, "/sweeps", spec, source=source))
+
+    def _newest(self, **query: object) -> Iterator["Sweep"]:
+        return (
+            Sweep(self._connection, info) for info in self._connection.pages(Page[SweepInfo], "/sweeps", None, **query)
+        )
+
+
+class Sweep:
+    """A sweep on the server. Every method, and `state`, asks the server afresh."""
+
+    def __init__(self, connection: Connection, info: SweepInfo) -> None:
+        self.id = info.id
+        self.name = info.name
+        self._connection = connection
+        self._path = f"/sweeps/{info.id}"
+        self._info = info  # as last seen
+
+    def __repr__(self) -> str:
+        return f"Sweep(id={self.id!r}, name={self.name!r})"
+
+    @property
+    def state(self) -> str:
+        """`running`, `paused`, `finished`, `failed` or `cancelled`."""
+        return self.status().state
+
+    def status(self) -> SweepInfo:
+        """Its state, its count of each outcome, its time left and its warnings."""
+        self._info = self._connection.get(SweepInfo, self._path)
+        return self._info
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Return once the sweep has finished or been cancelled.
+
+        Raises `SweepdError` if it is paused or has failed, and `TimeoutError` after `timeout` seconds.
+        """
+        started = last_heard = time.monotonic()
+        while True:
+            try:
+                info = self.status()
+            except Unavailable:
+                if time.monotonic() - last_heard > OUTAGE_SECONDS:
+                    raise
+            else:
+                last_heard = time.monotonic()
+                if info.state in ("finished", "cancelled"):
+                    return self
+                if info.state == "paused":
+                    raise SweepdError(f"Sweep {self.id} is paused; `sweepd run FILE --resume` carries it on.")
+                if info.state == "failed":
+                    raise SweepdError(f"Sweep {self.id} failed. {info.reason}")
+            waited = time.monotonic() - started
+            if timeout is not None and waited >= timeout:
+                raise TimeoutError(f"Sweep {self.id} has not ended after {timeout:g} s.")
+            time.sleep(min(0.1 + waited / 50, 2))
+
+    def best(self) -> "TrialResult":
+        """The best completed trial. When there is none, raises a `SweepdError` that says why."""
+        info = self.status()
+        if info.best is None:
+            raise SweepdError(f"Sweep {self.id} has no best trial. {info.reason}")
+        return self._result(info.best)
+
+    def trials(self, state: TrialState | None = None) -> list["TrialResult"]:
+        """Its trials in order, or just those in one state."""
+        return [self._result(info) for info in self._trials(state=state)]
+
+    def trial(self, number: int) -> "TrialResult":
+        return self._result(self._connection.get(TrialInfo, f"{self._path}/trials/{number}"))
+
+    def cancel(self) -> None:
+        """End the sweep and its running trials. The results so far stay."""
+        self._steer("cancel")
+
+    def _steer(self, action: str) -> None:
+        self._info = self._connection.post(SweepInfo, f"{self._path}/{action}")
+
+    def _trials(self, after: int | None = None, state: TrialState | None = None) -> Iterator[TrialInfo]:
+        return self._connection.pages(Page[TrialInfo], f"{self._path}/trials", after, state=state, limit=1000)
+
+    def _result(self, info: TrialInfo) -> "TrialResult":
+        result = TrialResult(**dict(info))
+        result._sweep = self
+        return result
+
+
+class TrialResult(TrialInfo):
+    """A trial as it stood when it was read: `number`, `state`, `params`, `value`, `reason`, `attempts`..."""
+
+    _sweep: Sweep = PrivateAttr()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TrialResult) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def curve(self, name: str | None = None) -> list[tuple[int, float]]:
+        """Every `(step, value)` reported under `name`; by default, the sweep's metric."""
+        name = name or self._sweep._info.spec.metric.name
+        return list(self._sweep._connection.pages(Page[tuple[int, float]], f"{self._path}/curve", name=name))
+
+    def log(self) -> str:
+        """What the trial printed, with its traceback if it raised."""
+        return "".join(self._sweep._connection.pages(Page[str], f"{self._path}/log"))
+
+    @property
+    def _path(self) -> str:
+        return f"{self._sweep._path}/trials/{self.number}"
+
+    def _identity(self) -> tuple[str, str]:
+        return self._sweep.id, self.model_dump_json()
