@@ -1,0 +1,69 @@
+import { useState } from "preact/hooks";
+import { getAll, usePolling } from "./api.js";
+import { brief, hasEnded, percent } from "./format.js";
+import { html, Sentence, State } from "./widgets.js";
+
+const ROWS = 100;
+
+// Completed trials first, best first; a value from part of a training is not comparable with theirs.
+function byStanding(goal) {
+  const sign = goal === "minimize" ? 1 : -1;
+  const group = ({ state }) => (!hasEnded(state) ? 0 : state === "completed" ? 1 : state === "pruned" ? 3 : 2);
+  return (a, b) => group(a) - group(b) || (group(a) === 1 && sign * (a.value - b.value)) || a.number - b.number;
+}
+
+export function TrialTable({ sweep, trials, focus, onFocus }) {
+  const [rows, setRows] = useState(ROWS);
+  const [opened, setOpened] = useState(null);
+  const { metric, parameters } = sweep.spec;
+  const swept = Object.keys(parameters).filter((name) => !("value" in parameters[name]));
+
+  const row = (trial) => html`
+    <tbody key=${trial.number} onMouseEnter=${() => onFocus(trial.number)} onMouseLeave=${() => onFocus(null)}>
+      <tr class=${trial.number === focus ? "focused" : ""}>
+        <th scope="row">${trial.number}${trial.number === sweep.best?.number && html` <span class="tag">best</span>`}</th>
+        <td><${State} state=${trial.state} /></td>
+        <td class="number">${trial.progress !== null && percent(trial.progress)}</td>
+        <td class="number ${trial.state === "completed" ? "" : "faint"}">${trial.value !== null && brief(trial.value)}</td>
+        ${swept.map((name) => html`<td class="number">${brief(trial.params[name])}</td>`)}
+        <td class="reason"><${Sentence} text=${trial.reason} /></td>
+        <td>
+          <button
+            class="link"
+            aria-label="Log of trial ${trial.number}"
+            aria-expanded=${opened === trial.number}
+            onClick=${() => setOpened(opened === trial.number ? null : trial.number)}
+          >
+            log
+          </button>
+        </td>
+      </tr>
+      ${opened === trial.number && html`<tr><td colspan=${swept.length + 6}><${Log} id=${sweep.id} trial=${trial} /></td></tr>`}
+    </tbody>
+  `;
+
+  return html`
+    <div class="card scrolls">
+      <table aria-label="Trials">
+        <thead>
+          <tr>
+            <th>Trial</th><th>State</th><th class="number">Done</th>
+            ${[metric.name, ...swept].map((name) => html`<th class="number">${name}</th>`)}
+            <th>Reason</th><td></td>
+          </tr>
+        </thead>
+        ${trials.toSorted(byStanding(metric.goal)).slice(0, rows).map(row)}
+      </table>
+    </div>
+    <nav class="pages">
+      ${trials.length > rows && html`<button onClick=${() => setRows(rows + ROWS)}>Show more</button>`}
+    </nav>
+  `;
+}
+
+function Log({ id, trial }) {
+  const final = hasEnded(trial.state);
+  const load = async () => ({ text: (await getAll(`/sweeps/${id}/trials/${trial.number}/log`)).join(""), final });
+  const { data, error } = usePolling(load, [final]);
+  return html`<pre class="log" tabindex="0">${data ? data.text || "It printed nothing." : (error?.message ?? "Loading…")}</pre>`;
+}
