@@ -13,14 +13,14 @@ from sweepd.protocol import Health
 from sweepd.spec.mistakes import explain
 from sweepd.text import storable
 from sweepd_api.access import Access
-from sweepd_api.routes import code, page, sweeps, worker
+from sweepd_api.routes import code, page, sweeps
 from sweepd_api.routes.context import Server
 from sweepd_api.store import FileStore, Store
 
 MAX_REQUEST_BYTES = 16_000_000
 
 
-def create_app(store: Store, files: FileStore, token: str, lease: float = 60) -> FastAPI:
+def create_app(store: Store, files: FileStore, token: str, lease: float = 60, *, for_workers: bool = True) -> FastAPI:
     server = Server(store, files, Access(token), lease, instance=secrets.token_hex(8))
     app = FastAPI(
         title="sweepd",
@@ -33,8 +33,12 @@ def create_app(store: Store, files: FileStore, token: str, lease: float = 60) ->
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.server = server
-    for router in (sweeps.reading, sweeps.steering, code.router, worker.router):
+    for router in (sweeps.reading, sweeps.steering, code.router):
         app.include_router(router, prefix="/api/v1")
+    if for_workers:  # their routes bring in Optuna and SciPy, which a command that only reads should not wait for
+        from sweepd_api.routes import worker
+
+        app.include_router(worker.router, prefix="/api/v1")
     app.include_router(page.router)
     app.mount("/static", StaticFiles(directory=page.WEB))
 

@@ -14,9 +14,10 @@ class LocalTransport(httpx2.BaseTransport):
     def __init__(self, settings: Settings) -> None:
         if not settings.db:
             settings.make_home()
-        self._store = Store(settings.database)
+        self._store = Store(settings.database, create=not settings.db)
         self._token = secrets.token_hex()  # whoever can open the database needs no other permission
-        self._asgi = httpx2.ASGITransport(create_app(self._store, FileStore(settings.files), self._token))
+        app = create_app(self._store, FileStore(settings.files), self._token, for_workers=False)
+        self._asgi = httpx2.ASGITransport(app)
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         request.headers["Authorization"] = f"Bearer {self._token}"

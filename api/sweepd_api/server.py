@@ -15,9 +15,9 @@ from sweepd.connection import ServerRecord
 from sweepd.errors import InputError, Unavailable
 from sweepd.settings import Settings
 from sweepd.shutdown import when_parent_leaves
-from sweepd_api import queue
 from sweepd_api.access import CODE_SECONDS
 from sweepd_api.app import create_app
+from sweepd_api.queue.transitions import extend_leases, requeue_expired
 from sweepd_api.store import FileStore, Store
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def run_server(settings: Settings, host: str, port: int, lease: float, *, attach
     port = listener.getsockname()[1]
     url = _url("127.0.0.1" if host in _EVERY_ADDRESS else host, port)
     code = app.state.server.access.new_code()
-    queue.extend_leases(store, lease)
+    extend_leases(store, lease)
     with contextlib.ExitStack() as stack:
         stack.callback(store.close)
         stack.enter_context(_watching_leases(store, lease))
@@ -92,7 +92,7 @@ def _watching_leases(store: Store, lease: float) -> Iterator[None]:
     def watch() -> None:
         while not done.wait(min(lease / 4, 5)):
             try:
-                queue.requeue_expired(store)
+                requeue_expired(store)
             except Unavailable as error:
                 log.warning("%s", error)
             except Exception:

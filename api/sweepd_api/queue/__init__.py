@@ -6,9 +6,3 @@
 4. A trial whose lease runs out is queued again, at no cost to the budget, until it has lost too many workers.
 5. An ended trial or sweep stays as it ended.
 """
-
-from sweepd_api.queue.claims import claim
-from sweepd_api.queue.transitions import cancel, extend_leases, requeue_expired, set_paused
-from sweepd_api.queue.writes import finish, report
-
-__all__ = ["cancel", "claim", "extend_leases", "finish", "report", "requeue_expired", "set_paused"]

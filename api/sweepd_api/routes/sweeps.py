@@ -8,7 +8,8 @@ from pydantic import AfterValidator
 from sweepd.protocol import Count, Curve, Page, SweepInfo, TrialInfo, TrialState
 from sweepd.spec import SweepSpec
 from sweepd.text import storable
-from sweepd_api import queue, sweeps
+from sweepd_api import sweeps
+from sweepd_api.queue import transitions
 from sweepd_api.routes.context import HasToken, ThisServer, allow_reader, require_token
 
 Text = Annotated[str, AfterValidator(storable)]
@@ -32,20 +33,20 @@ def submit_sweep(
 @steering.post("/{sweep_id}/cancel")
 def cancel_sweep(server: ThisServer, sweep_id: Text) -> SweepInfo:
     """Ends the sweep and its running trials. The results so far stay."""
-    queue.cancel(server.store, sweep_id)
+    transitions.cancel(server.store, sweep_id)
     return sweeps.read(server.store, sweep_id)
 
 
 @steering.post("/{sweep_id}/pause")
 def pause_sweep(server: ThisServer, sweep_id: Text) -> SweepInfo:
     """Hands out no more trials until it is resumed."""
-    queue.set_paused(server.store, sweep_id, True)
+    transitions.set_paused(server.store, sweep_id, True)
     return sweeps.read(server.store, sweep_id)
 
 
 @steering.post("/{sweep_id}/resume")
 def resume_sweep(server: ThisServer, sweep_id: Text) -> SweepInfo:
-    queue.set_paused(server.store, sweep_id, False)
+    transitions.set_paused(server.store, sweep_id, False)
     return sweeps.read(server.store, sweep_id)
 
 

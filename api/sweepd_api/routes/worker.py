@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Depends
 
 from sweepd.protocol import Batch, Claim, ClaimRequest, Finish, Receipt
-from sweepd_api import queue
+from sweepd_api.queue import claims, writes
 from sweepd_api.routes.context import ThisServer, require_token
 
 _STALE: dict[int | str, dict[str, Any]] = {409: {"description": "The attempt is over, and nothing was changed."}}
@@ -16,16 +16,16 @@ router = APIRouter(prefix="/worker", tags=["worker"], dependencies=[Depends(requ
 @router.post("/claim")
 def claim_trial(server: ThisServer, request: ClaimRequest) -> Claim:
     """Takes a trial under a lease, if there is one to take."""
-    return queue.claim(server.store, request, server.lease)
+    return claims.claim(server.store, request, server.lease)
 
 
 @router.post("/report", responses=_STALE)
 def report_progress(server: ThisServer, batch: Batch) -> Receipt:
     """Stores reports and output, renews the lease, and says whether the trial must stop."""
-    return queue.report(server.store, batch, server.lease)
+    return writes.report(server.store, batch, server.lease)
 
 
 @router.post("/finish", status_code=204, responses=_STALE)
 def finish_trial(server: ThisServer, message: Finish) -> None:
     """Ends the attempt, with the trial's outcome or by handing it back."""
-    queue.finish(server.store, message)
+    writes.finish(server.store, message)

@@ -7,6 +7,7 @@ deadlock: the sweep, then the attempt, then the trial.
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from pathlib import Path
 
 from sqlalchemy import Connection, Engine, text
 from sqlalchemy.exc import DBAPIError, OperationalError
@@ -44,10 +45,12 @@ class Transaction:
 
 
 class Store:
-    def __init__(self, database: str) -> None:
+    def __init__(self, database: str, *, create: bool = True) -> None:
         """Open `database`, a URL or an SQLite file's path, and migrate it."""
         url = parse_url(database)
         self.location = url.database if url.drivername == "sqlite" else str(url.set(drivername="postgresql", query={}))
+        if url.drivername == "sqlite" and not (create or Path(url.database or "").exists()):
+            raise InputError(f"There is no database at {self.location}. Check --db or SWEEPD_DB.")
         self._writer = make_engine(url)
         one_snapshot = {"isolation_level": "REPEATABLE READ"} if self._writer.name == "postgresql" else {}
         self._reader = self._writer.execution_options(reads=True, **one_snapshot)
