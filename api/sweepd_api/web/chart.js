@@ -5,20 +5,35 @@ import { brief, percent } from "./format.js";
 import { html } from "./widgets.js";
 
 const REACH = 24; // pixels within which the pointer picks a line
+const LIMIT = 1e300; // so that the height of an axis is still a finite number
 const LAYERS = ["quiet", "warning", "bad", "good", "active"];
 
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 const died = (line) => line.tone === "warning" || line.tone === "bad";
 const layer = (line) => (line.best ? LAYERS.length : LAYERS.indexOf(line.tone));
 
-// Set by the trials that lived, so that one that blew up leaves by the top instead of flattening the rest.
+// A curve that blew up, even for a moment, leaves by the top instead of flattening the rest.
 function valueRange(lines, log) {
-  const living = lines.filter((line) => !died(line));
-  const ys = (living.length ? living : lines).flatMap((line) => line.ys).map((y) => (log ? Math.log10(y) : y));
-  const [low, high] = [ys.reduce((a, b) => Math.min(a, b)), ys.reduce((a, b) => Math.max(a, b))];
+  const living = lines.some((line) => !died(line)) ? lines.filter((line) => !died(line)) : lines;
+  const anyCompleted = living.some((line) => line.tone === "good");
+  const inView = (line) => (anyCompleted && line.tone !== "good" ? [line.ys[0], line.ys.at(-1)] : line.ys);
+  const extreme = (pick, ys) => (log ? Math.log10 : Number)(ys.reduce((a, b) => pick(a, b)));
+  const low = extreme(Math.min, living.flatMap((line) => line.ys));
+  const high = extreme(Math.max, living.flatMap(inView));
   const span = high - low > Math.abs(high) * 1e-9 ? high - low : Math.abs(high) || 1;
-  const range = [low - span * 0.05, high + span * (lines.some(died) ? 0.25 : 0.05)];
-  return log ? range.map((y) => 10 ** y) : range;
+  const range = [low - span * 0.05, high + span * (lines.some(died) ? 0.2 : 0.05)];
+  return range.map((y) => Math.min(Math.max(log ? 10 ** y : y, log ? 1 / LIMIT : -LIMIT), LIMIT));
+}
+
+// uPlot's own log axis rules nine lines in every decade.
+function logTicks(_plot, _axis, low, high) {
+  const decades = Math.log10(high) - Math.log10(low);
+  if (decades < 0.7) return [0.1, 0.3, 0.5, 0.7, 0.9].map((share) => low * (high / low) ** share);
+  const ticks = [];
+  for (let power = Math.floor(Math.log10(low)); power <= Math.log10(high); power += Math.ceil(decades / 6)) {
+    ticks.push(...(decades < 3 ? [1, 2, 5] : [1]).map((digit) => Number(`${digit}e${power}`)));
+  }
+  return ticks.filter((tick) => tick >= low && tick <= high);
 }
 
 // A cross where a trial died; a dot for a curve of one point, which has no line.
@@ -81,7 +96,12 @@ function draw(element, unordered, log, focus) {
     },
     axes: [
       { ...axis, size: 28, space: 80, values: (_, ticks) => ticks.map(percent) },
-      { ...axis, size: 60, values: (_, ticks) => ticks.map((tick) => (tick === null ? "" : brief(tick))) },
+      {
+        ...axis,
+        ...(log && { splits: logTicks, filter: (_, ticks) => ticks }),
+        size: 64,
+        values: (_, ticks) => ticks.map((tick) => (Math.abs(tick) >= 1e6 ? tick.toExponential(1) : brief(tick))),
+      },
     ],
     series: [{}, ...series],
     hooks: { draw: [(plot) => markEnds(plot, lines)] },

@@ -5,11 +5,10 @@ import { html, Sentence, State } from "./widgets.js";
 
 const ROWS = 100;
 
-// Completed trials first, best first; a value from part of a training is not comparable with theirs.
-function byStanding(goal) {
-  const sign = goal === "minimize" ? 1 : -1;
-  const group = ({ state }) => (!hasEnded(state) ? 0 : state === "completed" ? 1 : state === "pruned" ? 3 : 2);
-  return (a, b) => group(a) - group(b) || (group(a) === 1 && sign * (a.value - b.value)) || a.number - b.number;
+// The best trial and those under way are on top; the rest stay in the order that they were run.
+function ordered(trials, best) {
+  const group = (trial) => (trial.number === best?.number ? 0 : hasEnded(trial.state) ? 2 : 1);
+  return trials.toSorted((a, b) => group(a) - group(b));
 }
 
 export function TrialTable({ sweep, trials, focus, onFocus }) {
@@ -52,7 +51,7 @@ export function TrialTable({ sweep, trials, focus, onFocus }) {
             <th>Reason</th><td></td>
           </tr>
         </thead>
-        ${trials.toSorted(byStanding(metric.goal)).slice(0, rows).map(row)}
+        ${ordered(trials, sweep.best).slice(0, rows).map(row)}
       </table>
     </div>
     <nav class="pages">
