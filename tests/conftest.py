@@ -1,0 +1,61 @@
+import os
+
+import pytest
+from hypothesis import settings
+from playwright.sync_api import expect, sync_playwright
+
+from postgres import running_postgres
+from support import Machine, find_tool
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+# Whatever the developer has set must not send a test to their server or database.
+for name in ["SWEEPD_SERVER", "SWEEPD_TOKEN", "SWEEPD_DB", "SWEEPD_FILES", "OMP_NUM_THREADS", "FORCE_COLOR"]:
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def _own_home(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("SWEEPD_HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture
+def machine(tmp_path_factory):
+    with Machine(tmp_path_factory.mktemp("machine")) as machine:
+        yield machine
+
+
+@pytest.fixture(scope="session")
+def new_postgres_database():
+    with running_postgres() as new_database:
+        yield new_database
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request, tmp_path):
+    if request.param == "sqlite":
+        return str(tmp_path / "sweeps.db")
+    return request.getfixturevalue("new_postgres_database")()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = find_tool("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        expect.set_options(timeout=60_000)
+        # Playwright turns the browser's background traffic off; this leaves it no name to look up either.
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        yield playwright.chromium.launch(executable_path=chromium, args=[offline, "--disable-quic"])
+
+
+@pytest.fixture
+def page(browser):
+    """Fails its test on any error in the console, but for the refusals that a test lists in `page.expected`."""
+    with browser.new_context(viewport={"width": 1280, "height": 900}) as context:
+        page = context.new_page()
+        page.expected, errors = [], []
+        page.on("console", lambda message: errors.append(message.text) if message.type == "error" else None)
+        page.on("pageerror", lambda error: errors.append(str(error)))
+        yield page
+        assert [error for error in errors if not any(text in error for text in page.expected)] == []

@@ -1,0 +1,164 @@
+import io
+import json
+import re
+import time
+import zipfile
+
+import pytest
+from fastapi.testclient import TestClient
+
+from sweepd_api.access import CODE_SECONDS
+from sweepd_api.app import create_app
+from sweepd_api.store import FileStore, Store
+
+SWEEP = {"run": "m:f", "parameters": {"x": [1, 2, 3, 4, 5]}}
+
+
+@pytest.fixture
+def app(database, tmp_path):
+    store = Store(database)
+    yield create_app(store, FileStore(tmp_path / "files"), "secret")
+    store.close()
+
+
+@pytest.fixture
+def api(app):
+    return TestClient(app, base_url="http://localhost/api/v1", headers={"Authorization": "Bearer secret"})
+
+
+@pytest.fixture
+def stranger(app):
+    return TestClient(app, base_url="http://localhost", follow_redirects=False)
+
+
+def strict(response):
+    return json.loads(response.text, parse_constant=pytest.fail)
+
+
+def post_text(api, path, text):
+    return api.post(path, content=text, headers={"Content-Type": "application/json"})
+
+
+def claim(api, request_id="c"):
+    return api.post("/worker/claim", json={"id": request_id, "worker": "w"}).json()["assignment"]["token"]
+
+
+def walk(api, path, **query):
+    pages = [api.get(path, params={**query, "limit": 2}).json()]
+    while pages[-1]["next"] is not None:
+        pages.append(api.get(path, params={**query, "limit": 2, "after": pages[-1]["next"]}).json())
+    assert [len(page["items"]) for page in pages] == [2, 2, 1]
+    return [item for page in pages for item in page["items"]]
+
+
+def operations(stranger):
+    paths = stranger.get("/openapi.json").json()["paths"]
+    found = [(method, re.sub(r"{\w+}", "0", path)) for path in paths for method in paths[path] if path != "/healthz"]
+    assert len(found) >= 16
+    return found
+
+
+def test_every_route_but_the_health_check_wants_the_token(stranger):
+    assert stranger.get("/healthz").status_code == 200
+    for method, path in operations(stranger):
+        for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer sécret".encode()}):
+            assert stranger.request(method, path, headers=headers).status_code == 401, path
+
+
+def test_a_browsers_cookie_reads_results_and_nothing_else(api, stranger):
+    sweep = api.post("/sweeps", json={**SWEEP, "env": {"KEY": "hunter2"}}).json()
+    signed_in = stranger.get("/", params={"token": "secret"})
+    assert (signed_in.status_code, signed_in.headers["location"]) == (303, "./")
+    assert re.search("HttpOnly.*SameSite=strict", signed_in.headers["set-cookie"])
+    assert "secret" not in signed_in.headers["set-cookie"]
+
+    for path in ("/api/v1/sweeps", f"/api/v1/sweeps/{sweep['id']}"):
+        assert sweep["id"] in stranger.get(path).text
+        assert "hunter2" not in stranger.get(path).text
+    for method, path in operations(stranger):
+        reads = method == "get" and path.startswith("/api/v1/sweeps")
+        assert (stranger.request(method, path).status_code == 401) != reads, path
+
+
+def test_a_links_code_expires_and_is_no_token(app, stranger, monkeypatch):
+    code = app.state.server.access.new_code()
+    assert stranger.get("/api/v1/sweeps", headers={"Authorization": f"Bearer {code}"}).status_code == 401
+    assert stranger.get("/", params={"code": code, "sweep": "abc"}).headers["location"] == "./#/sweeps/abc"
+
+    later = time.time() + CODE_SECONDS + 1
+    monkeypatch.setattr(time, "time", lambda: later)
+    for offered in (code, "9" + code, "x-y"):
+        refused = stranger.get("/", params={"code": offered})
+        assert (refused.headers["location"], refused.headers.get("set-cookie")) == ("./?refused=code", None)
+
+
+def test_sweeps_trials_curves_and_logs_are_paged(api):
+    ids = [api.post("/sweeps", json=SWEEP).json()["id"] for _ in range(5)]
+    tokens = [claim(api, f"c{n}") for n in range(5)]
+    for n in range(5):
+        report = {"values": {"val/loss": [n, n / 2]}, "position": n}
+        api.post("/worker/report", json={"token": tokens[0], "sequence": n + 1, "reports": [report], "log": f"{n}\n"})
+
+    trials = f"/sweeps/{ids[0]}/trials"
+    assert [sweep["id"] for sweep in walk(api, "/sweeps")] == ids[::-1]
+    assert [trial["number"] for trial in walk(api, trials, state="running")] == [0, 1, 2, 3, 4]
+    assert walk(api, f"{trials}/0/curve", name="val/loss") == [[n, n / 2] for n in range(5)]
+    assert "".join(walk(api, f"{trials}/0/log")) == "0\n1\n2\n3\n4\n"
+    assert api.get(trials, params={"state": "nan"}).json() == {"items": [], "next": None}
+
+
+def test_nan_and_infinity_travel_as_strings(api):
+    sweep = api.post("/sweeps", json=SWEEP).json()["id"]
+    reports = [{"values": {"g": [n, value]}, "position": n} for n, value in enumerate(["NaN", "-Infinity"])]
+    assert api.post("/worker/report", json={"token": claim(api), "sequence": 1, "reports": reports}).status_code == 200
+    assert strict(api.get(f"/sweeps/{sweep}/trials/0/curve?name=g"))["items"] == [[0, "NaN"], [1, "-Infinity"]]
+    assert strict(api.get(f"/sweeps/{sweep}/trials"))["items"][0]["metrics"] == {"g": "-Infinity"}
+    assert strict(api.get(f"/sweeps/{sweep}/curves?name=g&trial=0"))[0]["values"] == ["NaN", "-Infinity"]
+
+
+def test_a_bad_sweep_is_refused_with_its_key_and_the_fix(api):
+    for rest, words in [
+        ('"parameters": {"x": 1}, "serch": "grid"', '["body","serch"],"msg":"unknown key; did you mean `search`?"'),
+        ('"parameters": {"x": [NaN]}', "finite"),
+        ('"parameters": {"x": {"min": 1, "max": 1e999}}', "finite"),
+        ('"parameters": {"x": "\\ud800"}', "surrogate"),
+        ('"parameters": {"\\ud800": 1}', "surrogate"),
+        ('"parameters": {"x": 1}, "\\ud800": 1', "unknown key"),
+        ('"parameters": {"x": 1}, "name": "a\\u0000"', "NUL"),
+        ('"parameters": {"x": 1}, "code": "."', "POST /api/v1/code"),
+        ('"parameters": {"x": 1}, "data": ["data"]', "absolute"),
+        ('"parameters": ', "JSON"),
+    ]:
+        response = post_text(api, "/sweeps", f'{{"run": "m:f", {rest}}}')
+        assert (response.status_code, "detail" in strict(response)) == (422, True), rest
+        assert words in response.text
+    assert "Content-Type: application/json" in api.post("/sweeps", content=json.dumps(SWEEP)).text
+    assert api.get("/sweeps").json()["items"] == []
+
+
+def test_odd_addresses_are_not_found_rather_than_errors(api):
+    sweep = api.post("/sweeps", json=SWEEP).json()["id"]
+    claim(api)
+    for path, status in [
+        ("/sweeps/nope", 404),
+        ("/sweeps/%00/trials", 404),
+        (f"/sweeps/{sweep}/trials/{2**40}", 404),
+        (f"/sweeps/{sweep}/trials/{2**70}/log", 422),
+        (f"/sweeps/{sweep}/trials?after={2**62}", 200),
+        (f"/sweeps/{sweep}/trials/0/curve?name=%00&after={2**62}", 200),
+        (f"/sweeps?name=%00&after={2**62}", 200),
+        ("/sweeps?limit=0", 422),
+        ("/code/..%2Fsweeps.db", 404),
+    ]:
+        assert api.get(path).status_code == status, path
+
+
+def test_code_is_stored_under_its_hash(api):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("train.py", "")
+    first, second = (api.post("/code", content=buffer.getvalue()).json()["id"] for _ in range(2))
+    assert first == second
+    assert api.get(f"/code/{first}").content == buffer.getvalue()
+    assert api.post("/sweeps", json={**SWEEP, "code": first}).json()["spec"]["code"] == first
+    assert "not a zip archive" in api.post("/code", content=b"text").text

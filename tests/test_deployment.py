@@ -1,0 +1,107 @@
+"""The package as others get it: a wheel, a git URL and the compose file."""
+
+import json
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+import yaml
+from playwright.sync_api import expect
+
+from support import ROOT, Machine, eventually, find_tool, write_sweep
+from sweepd import Client
+
+pytestmark = pytest.mark.deployment
+
+OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
+
+
+def call(*command, **options):
+    return subprocess.run(list(map(str, command)), check=True, text=True, stdout=subprocess.PIPE, **options).stdout
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """The working tree, committed somewhere else."""
+    folder = tmp_path / "repository"
+    for name in call("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for command in (["init", "--quiet"], ["add", "."], [*author, "commit", "--quiet", "--message", "copy"]):
+        call("git", *command, cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("form", ["wheel", "git"])
+def test_an_installed_copy_runs_the_example_and_shows_it(form, repository, tmp_path, page):
+    # The new environment borrows this one's libraries, but not its editable sweepd.
+    venv = tmp_path / "venv"
+    call(sys.executable, "-m", "venv", venv)
+    next(venv.glob("lib/*/site-packages")).joinpath("libraries.pth").write_text(sysconfig.get_path("purelib"))
+    source = f"git+file://{repository}"
+    if form == "wheel":
+        call(sys.executable, "-m", "hatchling", "build", "--target", "wheel", cwd=repository)
+        [source] = repository.glob("dist/*.whl")
+    call(venv / "bin/pip", "install", *OFFLINE, "--ignore-installed", source)
+    shutil.copytree(repository / "examples/digits", tmp_path / "digits")
+    shutil.rmtree(repository)
+    where = "import sweepd_api, sweepd_migrations as m; print(sweepd_api.__file__, m.__file__)"
+    assert call(venv / "bin/python", "-c", where, cwd=tmp_path).count(str(venv)) == 2
+
+    with Machine(tmp_path, str(venv / "bin/sweepd")) as machine:
+        result = machine.json("run", "digits/sweep.yaml", "--workers", 2)
+        assert result["best"]["value"] >= 0.95
+        page.goto(f"{machine.serve().link}&sweep={result['id']}")
+        expect(page.get_by_role("img", name="loss: 30 curves")).to_be_visible()
+
+
+def compose(*flags):
+    return yaml.safe_load(call(find_tool("docker-compose"), *flags, "config", cwd=ROOT))["services"]
+
+
+def test_the_compose_file_has_a_gpu_worker_and_a_cpu_profile():
+    default, on_cpu = compose(), compose("--profile", "cpu")
+    assert (set(default), set(on_cpu)) == ({"db", "server", "worker"}, {"db", "server", "worker-cpu"})
+    assert default["worker"]["command"] == ["sweepd", "worker", "--gpu", "0"]
+    assert default["worker"]["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    for worker in (default["worker"], on_cpu["worker-cpu"]):
+        assert int(worker["shm_size"]) >= 2**30
+        assert any(volume["type"] == "bind" and volume["read_only"] for volume in worker["volumes"])
+    for service in (default["server"], default["worker"]):
+        for copied in re.findall(r"^COPY (\S+)", (ROOT / service["build"]["dockerfile"]).read_text(), re.MULTILINE):
+            assert (ROOT / copied).exists()
+
+
+def test_the_compose_files_commands_run_a_sweep_as_processes(machine, new_postgres_database, tmp_path):
+    services = compose("--profile", "cpu")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    on_this_machine = {
+        "postgresql://sweepd@db/sweepd": new_postgres_database(),
+        "/var/lib/sweepd": str(tmp_path),
+        "0.0.0.0": "127.0.0.1",
+        "//server:": "//127.0.0.1:",
+        "8470": str(port),
+    }
+    pattern = "|".join(map(re.escape, on_this_machine))
+    services = json.loads(re.sub(pattern, lambda match: on_this_machine[match[0]], json.dumps(services)))
+
+    def up(name):
+        program, *arguments = services[name]["command"]
+        assert program == "sweepd"
+        return machine.start(*arguments, env=services[name]["environment"])
+
+    up("server").expect("Database: postgresql")
+    check = [sys.executable, *services["server"]["healthcheck"]["test"][2:]]
+    eventually(lambda: subprocess.run(check, check=False, capture_output=True).returncode == 0)
+    up("worker-cpu")
+    with Client(f"http://127.0.0.1:{port}", token=machine.token) as client:
+        sweep = client.submit(write_sweep(tmp_path / "code", "def train(trial): return trial.params['x']"))
+        assert sweep.wait(90).best().value == 1
+    assert list((tmp_path / "files").iterdir())

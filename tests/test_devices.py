@@ -1,0 +1,108 @@
+"""Choosing a GPU, pinning trials to it, and sharing out cores. NVML is a stand-in; test_gpu.py has the real one."""
+
+import contextlib
+import os
+import runpy
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from support import ROOT, Process, assignment, write, write_sweep
+from sweepd.errors import InputError
+from sweepd_workers import cores, devices
+from sweepd_workers.channel import Task
+from sweepd_workers.cores import CoreShare
+from sweepd_workers.devices import Gpu, find_gpu
+from sweepd_workers.launcher import Launcher
+
+FAKE_NVML = ROOT / "tests/fake_nvml"
+WITH_CARDS = {"PYTHONPATH": str(FAKE_NVML), "CUDA_VISIBLE_DEVICES": "GPU-000,GPU-222"}
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    monkeypatch.setattr(devices, "pynvml", SimpleNamespace(**runpy.run_path(FAKE_NVML / "pynvml.py")))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.mark.usefixtures("cards")
+@pytest.mark.parametrize(
+    ("visible", "wanted", "pinned"),
+    [
+        (None, None, "GPU-000-fake"),
+        (None, "2", "GPU-222-fake"),
+        (None, "GPU-22", "GPU-222-fake"),
+        ("2,0", "0", "2"),
+        ("GPU-222", None, "GPU-222-fake"),
+        ("MIG-abc", "0", "MIG-abc"),
+        ("", None, None),
+        ("-1,0", None, None),
+    ],
+)
+def test_a_gpu_is_chosen_among_the_visible_ones(monkeypatch, visible, wanted, pinned):
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    gpu = find_gpu(wanted)
+    assert (gpu and gpu.id) == pinned
+
+
+@pytest.mark.usefixtures("cards")
+@pytest.mark.parametrize("wanted", ["1", "7", "GPU-", "cuda:0"])
+def test_a_gpu_that_is_not_there_is_refused_with_those_that_are(wanted):
+    with pytest.raises(InputError, match=r"0: Card 0 \(GPU-000-fake\)\n  2: Card 2 \(GPU-222-fake\)"):
+        find_gpu(wanted)
+
+
+def test_commands_exit_at_once_for_a_gpu_that_is_not_there(machine, tmp_path):
+    assert "has no GPUs" in machine.run("worker", "--gpu", "0", status=2).stderr
+    assert "1: Card 2" in machine.run("worker", "--gpu", "5", env=WITH_CARDS, status=2).stderr
+    assert "1: Card 2" in machine.run("run", write_sweep(tmp_path, ""), "--gpu", "0,5", env=WITH_CARDS, status=2).stderr
+    assert machine.json("status") == []
+
+
+def test_a_gpu_that_torch_cannot_use_is_an_error_if_asked_for_and_else_passed_over(machine):
+    machine.serve()
+    refusal = machine.run("worker", "--gpu", "1", "--exit-when-idle", env=WITH_CARDS, status=2).stderr
+    assert "PyTorch cannot use GPU 1 (Card 2)" in refusal
+    fallback = machine.run("worker", "--exit-when-idle", env=WITH_CARDS).stderr
+    assert "PyTorch cannot use GPU 0 (Card 0)" in fallback
+    assert "Training on the CPU" in fallback
+
+
+@pytest.mark.parametrize(("problems", "spawns"), [([None], False), (["CUDA does not survive a fork", None], True)])
+def test_a_trial_sees_only_its_gpu_whether_forked_or_spawned(tmp_path, monkeypatch, problems, spawns):
+    code = """
+        import os, sys
+        def train(trial):
+            print(os.environ["CUDA_VISIBLE_DEVICES"], trial.device, sys.modules["__main__"].__spec__.name)
+    """
+    folder = write(tmp_path, {"train.py": code})
+    task = Task(
+        assignment=assignment(run="train.py:train", code="0"), working_folder=folder, output_folder=folder, left_out=[]
+    )
+    monkeypatch.setattr(Launcher, "_probe", lambda self, answers=iter(problems): next(answers))  # noqa: B008
+    with contextlib.closing(Launcher(Gpu(2, "GPU-222-fake", "Card 2"))) as launcher:
+        launcher.prove_gpu()
+        with launcher.launch(task, threads=1) as process:
+            while process.hear_supervisor():
+                pass
+            printed = os.read(process.log, 10_000).decode()
+    assert printed == f"GPU-222-fake cuda:0 sweepd_workers.{'trial_process' if spawns else 'fork_server'}\n"
+
+
+def test_cores_are_shared_among_the_living_workers(tmp_path, monkeypatch):
+    monkeypatch.setattr(cores, "usable_cores", lambda: 12)
+    own = CoreShare(tmp_path)
+    assert own.threads() == 12
+    script = (
+        "import sys, pathlib, sweepd_workers.cores as c; c.CoreShare(pathlib.Path(sys.argv[1])); print('in'); input()"
+    )
+    with Process([sys.executable, "-uc", script, tmp_path], stdin=subprocess.PIPE) as other:
+        other.expect("in")
+        with contextlib.closing(CoreShare(tmp_path)):
+            assert own.threads() == 4
+        assert own.threads() == 6
+        other.kill()
+    assert own.threads() == 12

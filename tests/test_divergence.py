@@ -1,0 +1,62 @@
+import math
+import random
+
+import pytest
+
+from sweepd.divergence import DivergenceDetector
+
+
+def stopped_at(curve):
+    detector = DivergenceDetector("loss")
+    for index, value in enumerate(curve):
+        detector.add(value)
+        if detector.diverged:
+            return index
+    return None
+
+
+@pytest.mark.parametrize(
+    ("curve", "index"),
+    [
+        ([2.3, 2.0, *[1e6] * 20], 5),
+        ([10.0**n for n in range(20)], 5),
+        ([2.3, 1e8, 1e5, 1e7, 1e4, 1e6, 1e9, 1e3], 6),
+        ([-1.0, -2.0, *[500.0] * 20], 5),
+        ([0.0, 1.0, *[99.0] * 20], 5),
+        ([1.0, 50, math.nan, 60, math.inf, 70, 80], 6),
+    ],
+    ids=["jump", "exponential", "chaotic", "negative", "placeholder", "with-gaps"],
+)
+def test_a_lasting_blow_up_is_caught_within_a_few_reports(curve, index):
+    assert stopped_at(curve) == index
+
+
+@pytest.mark.parametrize(
+    "curve",
+    [
+        [2.3, 2.0, 1e6, 1e6, 1e6, 1.9, 1.8],
+        [2.3, *(2 + 5000 * 0.8**n for n in range(50))],
+        [2.3, 1e-3, 1e-6, *[0.5] * 50],
+        [0.5, 0.2, *(0.2 + n / 50 for n in range(100))],
+        [0.01, -5.0, -20.0, *[3.0] * 20],
+        [*[1.0] * 1000, *[1e3] * 50, *[1.0] * 10],
+        [1e9] * 50,
+    ],
+    ids=[
+        "spike",
+        "recovering",
+        "wobble-near-zero",
+        "overfitting",
+        "sign-change",
+        "dense-spike",
+        "large-from-the-start",
+    ],
+)
+def test_a_healthy_curve_is_left_alone(curve):
+    assert stopped_at(curve) is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_heavy_noise_is_not_divergence(seed):
+    noise = random.Random(seed)
+    assert stopped_at((0.1 + 2 * 0.99**step) * noise.lognormvariate(0, 0.7) for step in range(2000)) is None

@@ -1,0 +1,40 @@
+"""The manual's examples are run, and its links lead somewhere."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT, write
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_readmes_sweep_runs_through_the_clients_example(machine, tmp_path):
+    write(tmp_path, {"train.py": blocks("README.md", "python")[0], "sweep.yaml": blocks("README.md", "yaml")[0]})
+    machine.serve()
+    machine.start("worker")
+    script = blocks("docs/api.md", "python")[0]
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=machine.env, text=True)
+    status = machine.json("status")[0]
+    assert printed.startswith(f"{status['best']['params']} {status['best']['value']}")
+    assert status["best"]["value"] < 1  # a constant guess scores 3.5
+    assert (status["warnings"], "failed" in status["counts"]) == ([], False)
+
+
+def test_the_reference_sweep_file_is_valid(machine, tmp_path):
+    write(tmp_path, {"train.py": "", "sweep.yaml": blocks("docs/sweep-file.md", "yaml")[0]})
+    assert machine.json("check", tmp_path / "sweep.yaml")["warnings"] == []
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

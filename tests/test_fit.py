@@ -1,0 +1,299 @@
+import copy
+import gc
+import math
+import weakref
+from collections import namedtuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import sweepd
+from sweepd import SweepdError, TrainingError
+from sweepd.training.devices import to_device
+
+
+def network(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 5), *middle, nn.Tanh(), nn.Linear(5, 1)).double()
+
+
+def samples(count):
+    generator = torch.Generator().manual_seed(1)
+    return tuple(torch.randn(count, width, dtype=torch.float64, generator=generator) for width in (3, 1))
+
+
+def mse(model, batch):
+    return F.mse_loss(model(batch[0]), batch[1])
+
+
+def weighted(model, batch):
+    x, y, weights = batch
+    return ((model(x) - y).square().squeeze(1) * weights).sum() / weights.sum(), weights.sum()
+
+
+def fit(*arguments, **options):
+    return sweepd.fit(*arguments, device="cpu", **options)
+
+
+def plain_loop(model, data, loss, optimizer, size, epochs, clip_norm=None):
+    for _ in range(epochs):
+        for batch in zip(*(column.split(size) for column in data), strict=True):
+            value = loss(model, batch)
+            value = value[0] if isinstance(value, tuple) else value
+            if value.isfinite():
+                optimizer.zero_grad()
+                value.backward()
+                if clip_norm:
+                    nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+                optimizer.step()
+
+
+def assert_same_weights(first, second, tolerance=1e-10):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("clip_norm", [None, 0.05])
+@pytest.mark.parametrize(("name", "optimizer"), [("sgd", torch.optim.SGD), ("adamw", torch.optim.AdamW)])
+def test_22_samples_at_batch_4_and_accumulation_4_are_plain_batches_of_16_and_6(name, optimizer, clip_norm):
+    data, ours, theirs = samples(22), network(), network()
+    options = {"lr": 0.1, "weight_decay": 0.01}
+    fit(
+        ours,
+        data,
+        mse,
+        batch_size=4,
+        accumulation_steps=4,
+        epochs=2,
+        shuffle=False,
+        optimizer=name,
+        clip_norm=clip_norm,
+        **options,
+    )
+    plain_loop(theirs, data, mse, optimizer(theirs.parameters(), **options), 16, 2, clip_norm)
+    assert_same_weights(ours, theirs)
+    assert not torch.equal(ours[0].weight, network()[0].weight)
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=30), st.integers(1, 7), st.integers(1, 5))
+def test_any_split_of_weighted_samples_gives_the_large_batch_weights(weights, batch_size, accumulation):
+    data, ours, theirs = (*samples(len(weights)), torch.tensor(weights)), network(), network()
+
+    def momentum(parameters, lr):
+        return torch.optim.SGD(parameters, lr, momentum=0.5)
+
+    fit(
+        ours,
+        data,
+        weighted,
+        batch_size=batch_size,
+        accumulation_steps=accumulation,
+        epochs=2,
+        shuffle=False,
+        optimizer=momentum,
+        lr=0.01,
+    )
+    plain_loop(theirs, data, weighted, momentum(theirs.parameters(), 0.01), batch_size * accumulation, 2)
+    assert_same_weights(ours, theirs)
+
+
+def test_shuffling_and_the_schedule_do_not_depend_on_the_split():
+    whole, cut, unshuffled = network(), network(), network()
+    options = {"epochs": 3, "schedule": "cosine", "warmup": 2, "lr": 0.1}
+    fit(whole, samples(50), mse, batch_size=12, **options)
+    fit(cut, samples(50), mse, batch_size=3, accumulation_steps=4, **options)
+    fit(unshuffled, samples(50), mse, batch_size=12, shuffle=False, **options)
+    assert_same_weights(whole, cut)
+    assert not torch.allclose(whole[0].weight, unshuffled[0].weight)
+
+
+@pytest.mark.parametrize(
+    ("options", "rates"),
+    [
+        ({}, [1, 1, 1, 1]),
+        ({"schedule": "linear"}, [1, 0.75, 0.5, 0.25]),
+        ({"schedule": "cosine", "warmup": 2}, [0.5, 1, 1, 0.5]),
+        ({"warmup": 0.75}, [1 / 3, 2 / 3, 1, 1]),
+    ],
+)
+def test_the_rate_follows_its_schedule(options, rates):
+    history = fit(network(), samples(8), mse, batch_size=2, lr=0.01, **options)
+    assert [rate / 0.01 for _, rate in history["lr"]] == pytest.approx(rates)
+
+
+def test_gradients_from_before_the_call_are_not_used():
+    dirty, clean = network(), network()
+    mse(dirty, samples(4)).backward()
+    for model in (dirty, clean):
+        fit(model, samples(8), mse, optimizer="sgd")
+    assert_same_weights(dirty, clean, 0)
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_bad_batch_changes_neither_weights_nor_optimizer_nor_batch_norm(poison):
+    x, y = samples(12)
+    spoiled = x.clone()
+    spoiled[5] = poison
+    ours, theirs = network(nn.BatchNorm1d(5)), network(nn.BatchNorm1d(5))
+    history = fit(ours, (spoiled, y), mse, batch_size=4, shuffle=False)
+    good = [*range(4), *range(8, 12)]
+    fit(theirs, (x[good], y[good]), mse, batch_size=4, shuffle=False)
+    assert_same_weights(ours, theirs, 0)
+    assert history["skipped_updates"][-1] == (3, 1)
+
+
+def test_a_finite_loss_with_a_nan_gradient_is_skipped_and_named():
+    model = network()
+    with pytest.raises(TrainingError, match="gradient was NaN or infinite from the first update") as caught:
+        fit(model, samples(4), lambda model, batch: (model(batch[0]) * 0).sqrt().sum())
+    assert caught.value.state == "nan"
+    assert_same_weights(model, network(), 0)
+
+
+def test_twenty_skips_running_end_the_training():
+    x, y = samples(100)
+    x[3:] = math.nan
+    with pytest.raises(TrainingError, match="20 updates running") as caught:
+        fit(network(), (x, y), mse, batch_size=1, shuffle=False)
+    assert (caught.value.state, caught.value.diagnosis["updates"]) == ("nan", 23)
+
+
+def test_alone_it_stops_a_training_that_diverges():
+    with pytest.raises(TrainingError, match="blew up") as caught:
+        fit(nn.Linear(3, 1).double(), samples(16), mse, optimizer="sgd", lr=3, epochs=100)
+    assert caught.value.state == "diverged"
+    assert caught.value.diagnosis["updates"] < 10
+
+
+def test_running_out_of_memory_is_a_training_error():
+    with pytest.raises(TrainingError, match="Ran out of host memory") as caught:
+        fit(network(), samples(4), lambda model, batch: torch.empty(2**60, dtype=torch.uint8))
+    assert caught.value.state == "oom"
+
+
+def test_validation_is_weighted_exactly_and_named():
+    model, (x, y), weights = network(), samples(10), torch.tensor([0, 0, 0, 0, 1, 2, 3, 4, 5, 6])
+    history = fit(
+        model,
+        (x, y, weights),
+        weighted,
+        val_data=(x, y, weights),
+        batch_size=4,
+        metrics=lambda model, batch: {"error": (model(batch[0]) - batch[1]).abs().mean()},
+        evaluate=lambda model: {"f1": 0.5, "val_auc": torch.tensor(0.25)},
+    )
+    assert history["val_loss"] == [(3, pytest.approx(weighted(model, (x, y, weights))[0].item(), abs=1e-12))]
+    assert history["val_error"] == [(3, pytest.approx((model(x) - y).abs().mean().item(), abs=1e-12))]
+    assert (history["val_f1"], history["val_auc"]) == ([(3, 0.5)], [(3, 0.25)])
+
+
+def test_validation_runs_in_eval_mode_without_graphs_and_restores_each_mode():
+    model, seen = network(nn.BatchNorm1d(5)), []
+    model[1].eval()
+
+    def loss(model, batch):
+        seen.append((model.training, model[1].training, torch.is_grad_enabled()))
+        return mse(model, batch)
+
+    fit(model, samples(4), loss, val_data=samples(4), epochs=2)
+    assert seen == [(True, False, True), (False, False, False)] * 2
+
+
+def test_the_seed_alone_decides_the_result_however_often_it_validates():
+    def trained(**options):
+        model = network(nn.Dropout(0.5)).eval()
+        torch.manual_seed(len(options))
+        before = torch.get_rng_state()
+        fit(model, samples(20), mse, batch_size=4, evaluate=lambda model: {"noise": torch.rand(())}, **options)
+        assert torch.equal(before, torch.get_rng_state())
+        return model
+
+    assert_same_weights(trained(), trained(validate_every=1), 0)
+    assert not torch.equal(trained()[0].weight, trained(seed=1)[0].weight)
+
+
+def test_no_graph_outlives_its_window():
+    losses, alive = [], []
+
+    def loss(model, batch):
+        alive.append(sum(earlier() is not None for earlier in losses))
+        value = mse(model, batch)
+        losses.append(weakref.ref(value))
+        return value
+
+    gc.disable()
+    try:
+        history = fit(network(), samples(40), loss, batch_size=2, accumulation_steps=2, val_data=samples(8))
+    finally:
+        gc.enable()
+    assert max(alive) <= 1
+    assert {type(value) for curve in history.values() for _, value in curve} == {float}
+
+
+def test_every_form_of_data_gives_the_same_training():
+    x, y = samples(10)
+    reference = network()
+    fit(reference, (x, y), mse, batch_size=4)
+    records = [{"x": a, "y": b} for a, b in zip(x, y, strict=True)]
+    for data, loss, options in [
+        (TensorDataset(x, y), mse, {}),
+        ((x.numpy(), y.numpy()), mse, {}),
+        (list(zip(x, y, strict=True)), mse, {}),
+        (records, lambda model, batch: mse(model, (batch["x"], batch["y"])), {}),
+        (range(10), mse, {"collate_fn": lambda rows: (x[rows], y[rows])}),
+        (torch.cat([x, y], 1), lambda model, batch: mse(model, batch.split(3, 1)), {}),
+    ]:
+        model = network()
+        fit(model, data, loss, batch_size=4, **options)
+        assert_same_weights(model, reference)
+
+
+def test_sparse_gradients_are_clipped_too():
+    model = nn.Embedding(10, 2, sparse=True)
+    before = copy.deepcopy(model)
+    fit(model, torch.arange(4), lambda model, batch: model(batch).sum() * 100, optimizer="sgd", lr=1, clip_norm=0.5)
+    assert (model.weight - before.weight).norm().item() == pytest.approx(0.5, rel=1e-4)
+
+
+def test_every_tensor_of_a_batch_reaches_the_device():
+    Pair = namedtuple("Pair", "x y")
+    moved = to_device({"a": Pair(torch.ones(1), [torch.ones(1), "text"])}, torch.device("meta"))["a"]
+    assert (moved.x.is_meta, moved.y[0].is_meta, moved.y[1]) == (True, True, "text")
+
+
+def test_accumulating_with_batch_norm_warns():
+    with pytest.warns(UserWarning, match="BatchNorm sees each batch alone"):
+        fit(network(nn.BatchNorm1d(5)), samples(8), mse, batch_size=4, accumulation_steps=2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"batch_size": 0}, "`batch_size` must be a whole number"),
+        ({"epochs": 1.5}, "`epochs` must be a whole number"),
+        ({"lr": "1e-3"}, "`lr` must be a finite number"),
+        ({"clip_norm": 0}, "for no clipping, use None"),
+        ({"optimizer": "adamv"}, "did you mean"),
+        ({"optimizer": torch.optim.SGD, "weight_decay": 0.1}, "set it inside your own function"),
+        ({"schedule": "plateau"}, "constant, linear or cosine"),
+        ({"data": []}, "no samples"),
+        ({"data": DataLoader([1])}, "pass `loader.dataset`"),
+        ({"data": iter([1])}, "a length and an index"),
+        ({"data": (torch.ones(3), torch.ones(4))}, "lengths are [3, 4]"),
+        ({"metrics": lambda model, batch: {}}, "pass that too"),
+        ({"evaluate": lambda model: 0.5}, "must return a dict"),
+        ({"loss": lambda model, batch: model(batch[0])}, "reduce it"),
+        ({"loss": lambda model, batch: mse(model, batch).item()}, "has no gradient"),
+        ({"loss": lambda model, batch: (mse(model, batch), -1)}, "weight of -1"),
+        ({"loss": lambda model, batch: None}, "must give one number"),
+        ({"model": nn.Tanh()}, "no trainable parameters"),
+    ],
+)
+def test_a_bad_argument_is_named_with_its_fix(changes, words):
+    with pytest.raises(SweepdError) as caught:
+        fit(**{"model": network(), "data": samples(4), "loss": mse, **changes})
+    assert words in str(caught.value)

@@ -1,0 +1,133 @@
+"""`sweepd run`, from its first line to its last process."""
+
+import contextlib
+import os
+import pty
+import re
+import signal
+
+import pytest
+
+from support import ROOT, eventually, is_alive, write_sweep
+from sweepd import Client
+
+QUICK = "def train(trial): return trial.params['x']"
+HALTS_AT_TWO = """
+    import os, subprocess, threading
+    from pathlib import Path
+
+    def train(trial):
+        with Path(os.environ["JOURNAL"]).open("a+") as journal:
+            print(trial.number, file=journal, flush=True)
+            journal.seek(0)
+            halts = journal.read() == "0\\n1\\n2\\n"
+        if halts:
+            subprocess.Popen(["sleep", "600"], start_new_session=True)
+            Path(os.environ["JOURNAL"] + ".halted").touch()
+            threading.Event().wait()
+        return trial.params["x"]
+"""
+
+
+def test_the_example_is_searched_pruned_and_explained(machine):
+    done = machine.run("run", ROOT / "examples/digits/sweep.yaml", "--workers", 2)
+    status = machine.json("status", "digits")
+    assert status["best"]["value"] >= 0.95
+    assert {"completed", "pruned"} < set(status["counts"]) <= {"completed", "pruned", "diverged", "nan"}
+
+    assert re.match(r"Page: http://127\.0\.0\.1:\d+/\?code=", done.stderr)
+    assert machine.token not in done.stdout + done.stderr
+    assert len(re.findall(r"^\[\d+/30.*\] trial \d+ ", done.stderr, re.MULTILINE)) == 30
+    assert "s left]" in done.stderr
+    assert "\x1b" not in done.stdout + done.stderr
+    assert re.search(r"To see the page again: \S*sweepd serve\n$", done.stderr)
+    assert ", ".join(f"{count} {state}" for state, count in status["counts"].items()) in done.stdout
+    assert f"Best: trial {status['best']['number']}," in done.stdout
+    assert f"  lr: {status['best']['params']['lr']}\n" in done.stdout
+
+
+def test_with_no_completed_trial_it_says_why_and_exits_with_1(machine, tmp_path):
+    done = machine.run("run", write_sweep(tmp_path, "def train(trial): return float('nan')"), status=1)
+    assert "No trial completed (1 nan). Trial 0: `val_loss` was NaN" in done.stdout
+    assert "No trial completed" in machine.run("best", status=1).stderr
+
+
+def test_bad_input_exits_with_2_before_anything_starts(machine, tmp_path):
+    done = machine.run("run", write_sweep(tmp_path, QUICK, serach="grid"), status=2)
+    assert done.stderr == f"{tmp_path}/sweep.yaml:1: serach: unknown key; did you mean `search`?\n"
+    assert not machine.home.exists()
+    assert "not supported" in machine.run("run", write_sweep(tmp_path, QUICK), "--db", "mysql://x/y", status=2).stderr
+
+
+def test_on_a_terminal_it_draws_a_live_table(machine, tmp_path):
+    controller, terminal = pty.openpty()
+    file = write_sweep(tmp_path, QUICK, parameters={"x": [3, 1, 2], "unused": ["[bold]\x1b[2J"]})
+    run = machine.start("run", file, stdout=terminal, stderr=terminal, env={"TERM": "xterm", "COLUMNS": "100"})
+    os.close(terminal)
+    drawn = b""
+    with os.fdopen(controller, "rb", buffering=0) as screen, contextlib.suppress(OSError):  # raised at its end
+        while chunk := screen.read(4096):
+            drawn += chunk
+    text = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", drawn.decode())
+    assert run.wait(60) == 0
+    assert re.search(r"trial +state +done +val_loss +x +unused", text)
+    assert re.search(r"1 \* +completed +100% +1 +1 +\[bold\]\\x1b\[2J", text)
+    assert "3 of 3 trials, best val_loss 1" in text
+    assert "Warning: `unused` is swept, but no completed trial has read it" in text
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "KILL"])
+def test_an_interrupted_run_leaves_no_process_and_can_be_resumed(machine, tmp_path, number):
+    journal = tmp_path / "journal"
+    file = write_sweep(tmp_path / "code", HALTS_AT_TWO, parameters={"x": [4, 3, 2, 1]}, env={"JOURNAL": str(journal)})
+    run = machine.start("run", file, start_new_session=True)
+    eventually((tmp_path / "journal.halted").exists)
+    family = run.family()
+    os.killpg(run.pid, number)  # as a terminal does
+    run.wait(60)
+    assert len(family) == 7
+    if number == signal.SIGINT:
+        assert (run.returncode, any(map(is_alive, family))) == (130, False)
+        assert f"run {file} --resume" in run.output
+        assert "Traceback" not in run.output
+        assert machine.json("status")[0]["state"] == "paused"
+    eventually(lambda: not any(map(is_alive, family)))
+
+    result = machine.json("run", file, "--resume")
+    assert (result["state"], result["best"]["params"]) == ("finished", {"x": 1})
+    assert [trial["attempts"] for trial in result["trials"]] == [1, 1, 2, 1]
+    assert journal.read_text().split() == ["0", "1", "2", "2", "3"]
+    assert len(machine.json("status")) == 1
+
+
+def test_two_runs_at_once_keep_to_their_own_sweeps(machine, tmp_path):
+    code = """
+        import os
+        def train(trial):
+            if trial.number == 0:  # meets the other run's first trial
+                open(os.environ["MEETING"], os.environ["SIDE"]).close()
+            print(os.environ["RUN"])
+            return trial.params["x"]
+    """
+    os.mkfifo(tmp_path / "meeting")
+    runs = []
+    for side in "rw":
+        env = {"MEETING": str(tmp_path / "meeting"), "SIDE": side}
+        file = write_sweep(tmp_path / side, code, parameters={"x": [1, 2, 3]}, env=env)
+        runs.append(machine.start("run", file, "--resume", env={"RUN": side}))
+    assert [run.wait(120) for run in runs] == [0, 0]
+    with Client(home=machine.home) as client:
+        assert {sweep.name: [trial.log() for trial in sweep.trials()] for sweep in client.sweeps()} == {
+            "r": ["r\n"] * 3,
+            "w": ["w\n"] * 3,
+        }
+
+
+def test_when_its_workers_cannot_work_the_run_says_so_and_pauses(machine, tmp_path):
+    (tmp_path / "broken/torch").mkdir(parents=True)
+    (tmp_path / "broken/torch/__init__.py").write_text("raise SystemExit('libtorch is missing')")
+    done = machine.run(
+        "run", write_sweep(tmp_path / "code", QUICK), env={"PYTHONPATH": str(tmp_path / "broken")}, status=1
+    )
+    assert re.search(r"(?s)libtorch is missing.*cannot load torch.*--resume", done.stderr)
+    assert "is paused" in done.stdout

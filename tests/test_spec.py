@@ -1,0 +1,274 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from support import write
+from sweepd import SpecError, SweepSpec
+from sweepd.spec.load import load_sweep
+
+HEAD = "run: train.py:train\nparameters:\n"
+MINIMAL = HEAD + "  lr: [1, 2]\n"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path / "project", {"train.py": ""}))
+
+    def load(text, name="sweep.yaml"):
+        (tmp_path / "project" / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_sweep(name, home=tmp_path / "home")
+
+    return load
+
+
+def test_the_stored_form_spells_out_every_default(load, tmp_path):
+    assert load(HEAD + "  lr: {min: 1e-5, max: 1, log: true}\n").spec.stored() == {
+        "name": "project",
+        "run": "train.py:train",
+        "metric": {"name": "val_loss", "goal": "minimize", "summary": "last", "reports": None},
+        "parameters": {"lr": {"min": 1e-5, "max": 1.0, "type": "float", "log": True, "step": None}},
+        "search": "auto",
+        "pruner": "auto",
+        "budget": {"trials": 30},
+        "seed": 0,
+        "code": str(tmp_path / "project"),
+        "data": {},
+        "env": {},
+    }
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ("1e-5", 1e-5),
+        ("1E-3", 1e-3),
+        ("1.0e3", 1000.0),
+        (".5", 0.5),
+        ("1_000", 1000),
+        ("010", 10),
+        ("no", "no"),
+        ("on", "on"),
+        ("1:30", "1:30"),
+        ("2025-13-01", "2025-13-01"),
+        ("'3'", "3"),
+        ("true", True),
+        ("None", None),
+        ("null", None),
+        ("!!float 2", 2.0),
+        ("{value: {a: [1e-2]}}", {"a": [0.01]}),
+    ],
+)
+def test_scalars_mean_what_people_mean(load, written, value):
+    read = load(f"{HEAD}  x: {written}\n").spec.parameters["x"].value
+    assert (read, type(read)) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    ("written", "kind", "size"),
+    [
+        ("{min: 1, max: 4}", "int", 4),
+        ("{min: 1, max: 4.0}", "float", None),
+        ("{min: 1, max: 4, type: float}", "float", None),
+        ("{min: 0, max: 1, type: int}", "int", 2),
+        ("{min: 0, max: 1, step: 0.1}", "float", 11),
+        ("{min: 1e2, max: 1e3, type: int, step: 100}", "int", 10),
+        ("{min: '1e-5', max: '1'}", "float", None),
+    ],
+)
+def test_a_range_is_an_integer_only_when_written_as_one(load, written, kind, size):
+    parameter = load(f"{HEAD}  x: {written}\n").spec.parameters["x"]
+    assert (parameter.type, parameter.size) == (kind, size)
+
+
+@pytest.mark.parametrize(
+    ("text", "place", "words"),
+    [
+        ("run: train.py:train\nparamters:\n  x: 1\n", "2: paramters", "did you mean `parameters`?"),
+        (HEAD + "  lr:\n    min: 1\n    mx: 2\n", "5: parameters.lr.mx", "did you mean `max`?"),
+        (HEAD + "  lr: {valeus: [1]}\n", "3: parameters.lr.valeus", "did you mean `values`?"),
+        (MINIMAL + "search: tep\n", "4: search", "expected auto, grid, random, sobol or tpe, got `tep`; did you mean"),
+        (MINIMAL + "pruner: null\n", "4: pruner", "did you mean `none`?"),
+        (MINIMAL + "metric:\n  name: acc\n  goal: maximise\n", "6: metric.goal", "did you mean `maximize`?"),
+        (MINIMAL + "budget: {trails: 3}\n", "4: budget.trails", "did you mean `trials`?"),
+        (MINIMAL + "budget: 20\n", "4: budget", "expected a mapping such as `{trials: 60}`, got 20"),
+        (MINIMAL + "budget: {trials: true}\n", "4: budget.trials", "expected an integer, got true"),
+        (MINIMAL + "budget: {trials: 0}\n", "4: budget.trials", "greater than or equal to 1, got 0"),
+        (MINIMAL + "seed: -1\n", "4: seed", "got -1"),
+        (MINIMAL + "env: {CUDA_VISIBLE_DEVICES: 1}\n", "4: env.CUDA_VISIBLE_DEVICES", "--gpu"),
+        (MINIMAL + "env: {A=B: 1}\n", "4: env.A=B", "expected a variable name"),
+        (MINIMAL + "code: nowhere\n", "4: code", "expected a folder"),
+        (MINIMAL + "data: [.]\n", "4: data", "a name of its own"),
+        (MINIMAL + "  lr: 3\n", "4: parameters.lr", "also on line 3"),
+        (HEAD + "  x: {min: 0, max: 1}\n", "3: parameters.x", "ambiguous"),
+        (HEAD + "  x: {min: 5, max: 2}\n", "3: parameters.x", "`min` below `max`"),
+        (HEAD + "  x: {min: 0, max: 2.0, log: true}\n", "3: parameters.x.min", "above 0"),
+        (HEAD + "  x: {min: 1, max: 9, step: 0}\n", "3: parameters.x.step", "above 0"),
+        (HEAD + "  x: {min: 0.5, max: 9, type: int}\n", "3: parameters.x.min", "expected an integer"),
+        (HEAD + "  x: {min: low, max: 9}\n", "3: parameters.x.min", "expected a number"),
+        (HEAD + "  x: {min: 1, max: .inf}\n", "3: parameters.x.max", "finite"),
+        (HEAD + "  x: {min: 1}\n", "3: parameters.x.max", "required"),
+        (HEAD + "  x:\n    - 1\n    - .nan\n", "5: parameters.x.values.1", "finite"),
+        (HEAD + "  x:\n    - 1\n    - 1.0\n", "5: parameters.x.values.1", "listed twice"),
+        (HEAD + "  x: []\n", "3: parameters.x.values", "at least one"),
+        (HEAD + '  x: "a\\0b"\n', "3: parameters.x.value", "NUL"),
+        (HEAD + "  x: {depth: 3}\n", "3: parameters.x", "`{value: ...}`"),
+        (HEAD + "  x: !!python/name:os.system ''\n", "3: parameters.x", "tags"),
+        (HEAD + "  x: {min: 0.1, max: 1}\nsearch: grid\n", "3: parameters.x", "`search: grid` needs"),
+        ("parameters: {x: 1}\n", "1: run", "required"),
+        ("run: train.py\nparameters: {x: 1}\n", "1: run", "`file.py:function`"),
+        ("parameters: {x: 1}\nrun: trian.py:train\n", "2: run", "did you mean `train.py`?"),
+        (HEAD + "  x: [1, 2\n  y: 3\n", "3", "not valid YAML"),
+        (HEAD + "\tx: 1\n", "3", "spaces, not tabs"),
+        ("", "1", "empty"),
+        ("- a\n", "1", "expected a mapping"),
+    ],
+)
+def test_a_mistake_is_cited_with_its_line_and_key_and_what_was_expected(load, text, place, words):
+    with pytest.raises(SpecError) as caught:
+        load(text)
+    assert str(caught.value).startswith(f"sweep.yaml:{place}")
+    assert words in str(caught.value)
+
+
+def test_all_mistakes_are_reported_together(load):
+    with pytest.raises(SpecError, match=r"(?s):4: search.*:5: seed"):
+        load(MINIMAL + "search: best\nseed: x\n")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "command: python x.py",
+        "constraints: []",
+        "resources: {}",
+        "budget: {time: 2h}",
+        "search: gp",
+        "pruner: hyperband",
+    ],
+)
+def test_what_is_not_built_is_refused_as_such(load, line):
+    with pytest.raises(SpecError, match="not supported by this version"):
+        load(MINIMAL + line)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (MINIMAL + "metric: val_accuracy\n", "4: metric: `val_accuracy` will be minimised"),
+        (HEAD + "  lr: {min: 1e-5, max: 1}\n", "add `log: true`"),
+        (HEAD + "  lr: ['1e-3', '1e-2']\n", '"1e-3" is text'),
+        (HEAD + "  dropout: 0,1\n", '"0,1" is text'),
+        (HEAD + "  x: {min: 1, max: 10, step: 4}\n", "highest value is 9"),
+        (MINIMAL + "search: random\n", "will repeat"),
+        (MINIMAL + "search: grid\nbudget: {trials: 1}\n", "only the first 1 of the grid's 2"),
+        (MINIMAL + "data: [/no/such/folder]\n", "does not exist on this machine"),
+    ],
+)
+def test_a_likely_slip_gets_a_warning(load, text, words):
+    [warning] = load(text).warnings
+    assert words in warning
+
+
+@pytest.mark.parametrize(
+    ("keys", "trials"),
+    [
+        ({"search": "grid"}, 40),
+        ({"search": "grid", "budget": {"trials": 99}}, 40),
+        ({"search": "auto"}, 30),
+        ({"search": "auto", "budget": {"trials": 99}}, 40),
+        ({"search": "random", "budget": {"trials": 99}}, 99),
+    ],
+)
+def test_the_budget_defaults_to_the_whole_grid_or_thirty(keys, trials):
+    spec = SweepSpec(run="m:f", parameters={"a": [1, 2, 3, 4], "b": {"min": 1, "max": 10}, "c": "x"}, **keys)
+    assert (spec.grid_size, spec.max_trials) == (40, trials)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(load, encoding):
+    assert load(MINIMAL.replace("\n", "\r\n").encode(encoding)).spec == load(MINIMAL).spec
+
+
+def test_names_and_variables_stay_text(load):
+    spec = load(MINIMAL + "name: 2026\nenv: {VERSION: 1.10, FLAG: true}\n").spec
+    assert (spec.name, spec.env) == ("2026", {"VERSION": "1.10", "FLAG": "true"})
+
+
+def test_anchors_and_merges_work(load):
+    parameters = load(HEAD + "  a: &rate {min: 0.1, max: 1, log: true}\n  b: {<<: *rate, max: 2}\n").spec.parameters
+    assert (parameters["b"].min, parameters["b"].max, parameters["b"].log) == (0.1, 2, True)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+        "a: &a [*a]",
+        "a: " + "[" * 5000,
+    ],
+    ids=["aliases", "cycle", "depth"],
+)
+def test_a_file_that_would_explode_is_refused(load, text):
+    with pytest.raises(SpecError, match=r"expands to more than|nested too deeply"):
+        load(text)
+
+
+def test_paths_are_relative_to_the_file(load, tmp_path):
+    project = write(tmp_path / "project", {"sweeps/data/a": "", "corpus/b": "", "../beside/c": ""})
+    text = "run: ../train.py:train\ncode: ..\nparameters: {x: 1}\n"
+    assert load(text, "sweeps/a.yaml").spec.data == {"sweeps/data": str(project / "sweeps/data")}
+
+    loaded = load(text + "data: [../corpus, ../../beside, /mnt/images]", "sweeps/a.yaml")
+    assert loaded.spec.run == "train.py:train"
+    assert loaded.spec.data == {
+        "corpus": str(project / "corpus"),
+        "../beside": str(tmp_path / "beside"),
+        "images": "/mnt/images",
+    }
+    assert set(loaded.shipment.files) == {"train.py", "sweeps/a.yaml", "sweeps/data/a"}
+
+
+def test_code_null_ships_nothing_and_names_the_file_in_full(load, tmp_path):
+    loaded = load(MINIMAL + "code: null\n")
+    assert (loaded.shipment, loaded.spec.code, loaded.spec.run) == (None, None, f"{tmp_path}/project/train.py:train")
+
+
+def test_a_run_file_that_would_be_left_out_is_refused(load, tmp_path):
+    write(tmp_path / "project", {".gitignore": "*.py"})
+    with pytest.raises(SpecError, match="would not be shipped"):
+        load(MINIMAL)
+
+
+@pytest.mark.parametrize(
+    ("run", "ships"), [("train.py:train", True), ("train:train", True), ("installed.pkg:f", False)]
+)
+def test_a_mapping_ships_the_current_folder_only_if_the_code_is_there(load, tmp_path, run, ships):
+    for source in ({"run": run, "parameters": {"x": 1}}, SweepSpec(run=run, parameters={"x": 1})):
+        assert (load_sweep(source, home=tmp_path).shipment is not None) == ships
+
+
+def test_numpy_values_become_plain_ones():
+    spec = SweepSpec(run="m:f", parameters={"a": np.array([1, 2]), "b": [np.float32(0.5)], "c": range(2)})
+    assert json.dumps(spec.stored()["parameters"]) == (
+        '{"a": {"values": [1, 2]}, "b": {"values": [0.5]}, "c": {"values": [0, 1]}}'
+    )
+
+
+SCALARS = st.none() | st.booleans() | st.integers(-5, 5) | st.floats() | st.sampled_from(["int", "float", "1e-3", "\0"])
+KEYS = st.sampled_from(["min", "max", "type", "log", "step", "values", "value", "other"])
+ANYTHING = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4))
+RANGES = st.fixed_dictionaries({"min": SCALARS, "max": SCALARS}, optional={"step": SCALARS, "log": st.booleans()})
+
+
+@given(ANYTHING | RANGES)
+def test_any_parameter_is_refused_or_survives_being_stored(parameter):
+    try:
+        spec = SweepSpec(run="m:f", parameters={"x": parameter})
+    except ValidationError:
+        return
+    stored = json.dumps(spec.stored(), allow_nan=False)
+    assert json.dumps(SweepSpec.model_validate(json.loads(stored)).stored()) == stored

@@ -1,0 +1,392 @@
+"""The store and the queue's promises. Every test runs on SQLite and on Postgres."""
+
+import contextlib
+import json
+import math
+import multiprocessing
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.config import Config
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import CheckConstraint, inspect, text
+from sqlalchemy.exc import IntegrityError
+
+from sweepd import SweepSpec
+from sweepd.errors import InputError, Refused
+from sweepd.protocol import Batch, ClaimRequest, Finish, Outcome, Report
+from sweepd_api import search, sweeps
+from sweepd_api.queue import claims, transitions, writes
+from sweepd_api.store import Store
+from sweepd_api.store.migrate import REVISION
+from sweepd_api.store.schema import metadata
+
+LEASE = 600
+
+
+@pytest.fixture
+def store(database):
+    with contextlib.closing(Store(database)) as store:
+        yield store
+
+
+def submit(store, cells=1, **keys):
+    spec = SweepSpec(**{"run": "m:f", "parameters": {"x": list(range(cells))}, **keys})
+    return sweeps.submit(store, None, spec, None).id
+
+
+def claim(store, sweep=None, request_id=None):
+    return claims.claim(store, ClaimRequest(id=request_id or secrets.token_hex(), worker="w", sweep=sweep), LEASE)
+
+
+class Holder:
+    """A worker's side of one attempt."""
+
+    def __init__(self, store, sweep=None):
+        self.store = store
+        self.assignment = claim(store, sweep).assignment
+        self.token = self.assignment.token
+        self.sequence = self.position = 0
+
+    def report(self, *values, name="val_loss", length=None, **fields):
+        reports = []
+        for value in values:
+            reports.append(Report(values={name: (self.position, value)}, position=self.position + 1, length=length))
+            self.position += 1
+        self.sequence += 1
+        self.batch = Batch(token=self.token, sequence=self.sequence, reports=reports, **fields)
+        return writes.report(self.store, self.batch, LEASE).stop
+
+    def finish(self, state="completed", **fields):
+        outcome = state and Outcome(state=state, **fields)
+        writes.finish(self.store, Finish(token=self.token, sequence=self.sequence + 1, outcome=outcome))
+
+    def let_lease_run_out(self):
+        with self.store.write() as tx:
+            tx.attempts.update(tx.attempts.by_token(self.token).id, expires_at=tx.now - 1)
+
+    def trial(self):
+        return sweeps.trial(self.store, self.assignment.sweep, self.assignment.number)
+
+    def curve(self, name="val_loss"):
+        return sweeps.curve(self.store, self.assignment.sweep, self.assignment.number, name, None, 10_000).items
+
+    def log(self):
+        return "".join(sweeps.log(self.store, self.assignment.sweep, self.assignment.number, None, 100).items)
+
+
+def race(database, barrier, results):
+    store, taken = Store(database), []
+    barrier.wait()
+    while assignment := claim(store).assignment:
+        taken.append((assignment.number, assignment.params["x"]))
+        writes.finish(store, Finish(token=assignment.token, sequence=1, outcome=Outcome(state="completed", value=1)))
+    results.put(taken)
+
+
+def open_together(database, barrier, results):
+    barrier.wait()
+    results.put(submit(Store(database)))
+
+
+def in_processes(count, function, database):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["sweepd_api.app", "sweepd_api.search", "alembic.command", "pytest"])
+    barrier, results = context.Barrier(count), context.Queue()
+    processes = [context.Process(target=function, args=(database, barrier, results), daemon=True) for _ in range(count)]
+    for process in processes:
+        process.start()
+    return [results.get(timeout=120) for _ in processes]
+
+
+def test_eight_racing_processes_never_share_a_trial_and_run_each_cell_once(store, database):
+    sweep = submit(store, 120, search="grid")
+    taken = in_processes(8, race, database)
+    assert sorted(pair for own in taken for pair in own) == [(n, n) for n in range(120)]
+    assert sum(map(bool, taken)) > 1
+    info = sweeps.read(store, sweep)
+    assert (info.state, info.counts) == ("finished", {"completed": 120})
+
+
+def test_servers_that_start_together_migrate_once(database):
+    assert len(set(in_processes(4, open_together, database))) == 4
+
+
+def test_the_budget_is_a_hard_cap_and_the_last_result_finishes_the_sweep(store):
+    sweep = submit(store, parameters={"x": {"min": 0.0, "max": 1}}, budget={"trials": 2})
+    first, second = Holder(store), Holder(store)
+    first.finish(value=1)
+    assert (claim(store).assignment, claim(store).idle, sweeps.read(store, sweep).state) == (None, False, "running")
+    second.finish("oom", reason="Too big.")
+    assert (claim(store).idle, sweeps.read(store, sweep).state) == (True, "finished")
+
+
+def test_a_worker_gets_the_oldest_sweep_or_the_one_it_names(store):
+    first, second = submit(store), submit(store, 2)
+    assert [claim(store, wish).assignment.sweep for wish in (second, None, None)] == [second, first, second]
+    with pytest.raises(Refused, match="no sweep `typo`"):
+        claim(store, "typo")
+
+
+def test_a_repeated_claim_report_or_result_is_applied_once(store):
+    sweep = submit(store, 3)
+    assert claim(store, request_id="same").assignment == claim(store, request_id="same").assignment
+    holder = Holder(store)
+    holder.report(3.0, 2.0, log="hello\n")
+    writes.report(store, holder.batch, LEASE)
+    holder.finish()
+    holder.finish("failed", reason="A repeat with another story.")
+    assert (holder.curve(), holder.log()) == ([(0, 3.0), (1, 2.0)], "hello\n")
+    assert sweeps.read(store, sweep).counts == {"completed": 1, "running": 1}
+
+
+@pytest.mark.parametrize("ending", ["expired", "requeued", "retaken", "cancelled", "finished", "handed back", "forged"])
+def test_only_the_holder_of_a_live_lease_can_write(store, ending):
+    sweep = submit(store)
+    holder = Holder(store)
+    holder.report(5.0)
+    if ending in ("expired", "requeued", "retaken"):
+        holder.let_lease_run_out()
+    if ending in ("requeued", "retaken"):
+        transitions.requeue_expired(store)
+    if ending == "retaken":
+        Holder(store)
+    if ending == "cancelled":
+        transitions.cancel(store, sweep)
+    if ending in ("finished", "handed back"):
+        holder.finish("completed" if ending == "finished" else None)
+    if ending == "forged":
+        holder.token = "guess"
+
+    before = holder.trial(), holder.curve(), holder.log()
+    for write in (lambda: holder.report(0.0, log="late"), lambda: holder.finish(value=0.0)):
+        with pytest.raises(Refused) as caught:
+            write()
+        assert caught.value.status == 409
+    assert (holder.trial(), holder.curve(), holder.log()) == before
+
+
+def test_a_heartbeat_renews_the_lease(store):
+    submit(store)
+    holder = Holder(store)
+    with store.write() as tx:
+        tx.attempts.update(tx.attempts.by_token(holder.token).id, expires_at=tx.now + 30)
+    holder.report()
+    with store.read() as tx:
+        assert tx.attempts.by_token(holder.token).expires_at > tx.now + LEASE / 2
+
+
+def test_a_trial_whose_worker_vanished_starts_again_at_no_cost(store):
+    sweep = submit(store)
+    first = Holder(store)
+    first.report(5.0, 4.0, log="first\n")
+    first.let_lease_run_out()
+    with ThreadPoolExecutor(4) as rescuers:
+        list(rescuers.map(transitions.requeue_expired, [store] * 4))
+    second = Holder(store)
+    second.report(3.0)
+    second.finish()
+    assert (second.trial().number, second.trial().attempts, second.curve()) == (0, 2, [(0, 3.0)])
+    assert second.log() == "first\n[sweepd] The worker w stopped answering, so the trial starts again.\n"
+    assert sweeps.read(store, sweep).best.value == 3.0
+
+
+def test_a_trial_is_lost_with_its_third_worker_but_may_be_handed_back_for_ever(store):
+    sweep = submit(store)
+    for _ in range(4):
+        Holder(store).finish(None)
+    for state in ("queued", "queued", "lost"):
+        holder = Holder(store)
+        holder.let_lease_run_out()
+        transitions.requeue_expired(store)
+        assert holder.trial().state == state
+    assert sweeps.read(store, sweep).state == "finished"
+
+
+def test_a_server_that_was_away_gives_workers_time_to_renew(store):
+    submit(store)
+    holder = Holder(store)
+    holder.let_lease_run_out()
+    transitions.extend_leases(store, LEASE)
+    transitions.requeue_expired(store)
+    holder.finish(value=1.0)
+    assert (holder.trial().state, holder.trial().attempts) == ("completed", 1)
+
+
+def test_cancelling_ends_what_is_under_way_and_keeps_the_rest(store):
+    sweep = submit(store, 5)
+    done, running, waiting = Holder(store), Holder(store), Holder(store)
+    done.finish(value=1.0)
+    waiting.finish(None)
+    transitions.cancel(store, sweep)
+    transitions.cancel(store, sweep)
+    info = sweeps.read(store, sweep)
+    assert (info.state, info.counts, info.best.number) == ("cancelled", {"completed": 1, "cancelled": 2}, 0)
+    assert "cancelled" in running.trial().reason
+    assert claim(store).idle
+
+
+def test_a_finished_sweep_stays_finished(store):
+    sweep = submit(store)
+    Holder(store).finish(value=1.0)
+    for change in (lambda: transitions.cancel(store, sweep), lambda: transitions.set_paused(store, sweep, False)):
+        with pytest.raises(Refused, match="has ended as `finished`"):
+            change()
+
+
+def test_a_paused_sweep_has_no_work_until_it_is_resumed(store):
+    sweep = submit(store)
+    transitions.set_paused(store, sweep, True)
+    assert (claim(store).assignment, claim(store).idle) == (None, True)
+    transitions.set_paused(store, sweep, False)
+    assert claim(store).assignment.number == 0
+
+
+def test_a_search_that_fails_ends_its_own_sweep_only(store, monkeypatch):
+    broken, healthy = submit(store, name="broken"), submit(store)
+    monkeypatch.setattr(search, "suggest", lambda spec, past: {"x": 1 / (spec.name != "broken")})
+    assert claim(store).assignment.sweep == healthy
+    info = sweeps.read(store, broken)
+    assert (info.state, "ZeroDivisionError" in info.reason) == ("failed", True)
+
+
+@pytest.mark.parametrize(
+    ("summary", "reported", "returned", "state", "value"),
+    [
+        ("last", [3.0, 1.0, 2.0], None, "completed", 2.0),
+        ("best", [3.0, 1.0, 2.0], None, "completed", 1.0),
+        ("last", [3.0], 0.0, "completed", 0.0),
+        ("last", [3.0], math.nan, "nan", None),
+        ("best", [3.0, -math.inf], None, "nan", None),
+        ("last", [], None, "failed", None),
+    ],
+)
+def test_a_trial_completes_only_with_a_finite_value(store, summary, reported, returned, state, value):
+    submit(store, metric={"summary": summary})
+    holder = Holder(store)
+    holder.report(*reported)
+    holder.finish(value=returned)
+    assert (holder.trial().state, holder.trial().value) == (state, value)
+
+
+def test_a_misspelt_metric_is_told_what_was_reported(store):
+    submit(store)
+    holder = Holder(store)
+    holder.report(1.0, name="valid_loss")
+    holder.finish()
+    assert holder.trial().reason == "It never reported `val_loss`, only `valid_loss`; did you mean `valid_loss`?"
+
+
+@pytest.mark.parametrize(("goal", "number"), [("minimize", 3), ("maximize", 2)])
+def test_only_a_completed_trial_can_be_best(store, goal, number):
+    sweep = submit(store, 5, metric={"goal": goal})
+    for value, state in [(-9.0, "pruned"), (9.0, "pruned")]:
+        holder = Holder(store)
+        holder.report(value)
+        holder.finish(state, reason="Outranked.")
+    info = sweeps.read(store, sweep)
+    assert (info.best, info.reason) == (None, "No trial has completed yet (2 pruned). Trial 0: Outranked.")
+    for value in (2.0, 1.0, 1.0):
+        Holder(store).finish(value=value)
+    assert sweeps.read(store, sweep).best.number == number
+
+
+def test_a_verdict_is_stored_and_repeated(store):
+    submit(store, 2, pruner="asha")
+    leader, laggard = Holder(store), Holder(store)
+    assert leader.report(1.0, length=9, verdict_due=True) is None
+    verdict = laggard.report(2.0, length=9, verdict_due=True)
+    leader.finish("failed", reason="Gone, so it is no longer a rival.")
+    assert verdict.state == "pruned"
+    assert laggard.report(0.0, length=9, verdict_due=True) == laggard.report() == verdict
+
+
+def test_trials_are_compared_at_equal_progress_not_at_equal_steps(store):
+    submit(store, 2, pruner="asha")
+    few_steps, many_steps = Holder(store), Holder(store)
+    few_steps.report(5.0, 1.0, 1.0, length=9, verdict_due=True)
+    assert many_steps.report(9.0, 9.0, 9.0, 4.0, length=36, verdict_due=True) is None
+
+
+def test_the_first_completed_trial_gives_bare_reports_their_length(store):
+    sweep = submit(store, 3, pruner="asha")
+    first = Holder(store)
+    first.report(*[1.0] * 9)
+    first.finish()
+    second, third = Holder(store), Holder(store)
+    assert (first.assignment.rules.length, second.assignment.rules.length) == (None, 9)
+    assert second.report(2.0, verdict_due=True).state == "pruned"
+    assert sweeps.read(store, sweep).warnings == []
+    third.report(*[1.0] * 4)
+    third.finish()
+    assert "differ in length (from 4 to 9)" in sweeps.read(store, sweep).warnings[0]
+
+
+def test_a_parameter_is_called_unread_only_if_no_completed_trial_read_it(store):
+    sweep = submit(store, parameters={"a": [1, 2], "b": [1, 2], "constant": 1})
+    Holder(store).finish(value=1.0, unread=["a", "b", "constant"])
+    Holder(store).finish(value=1.0, unread=["b", "constant"])
+    assert [warning[:3] for warning in sweeps.read(store, sweep).warnings] == ["`b`"]
+
+
+def test_time_left_comes_from_the_trials_so_far(store):
+    sweep = submit(store, 4)
+    assert sweeps.read(store, sweep).seconds_left is None
+    Holder(store).finish(value=1.0)
+    with store.write() as tx:
+        [trial] = tx.trials.of(sweep)
+        tx.trials.update(trial.id, started_at=trial.ended_at - 100)
+    assert sweeps.read(store, sweep).seconds_left == pytest.approx(300)
+
+
+def test_awkward_values_come_back_as_they_went_in(store):
+    value = {"z": 1e22, "a": [2**63, 1.0, None, "é'; --"]}
+    submit(store, parameters={"x": {"value": value}})
+    holder = Holder(store)
+    holder.position = 2**40
+    holder.report(math.nan, math.inf, -math.inf, 5e-324, name="odd\0", log="a\0b\ud800")
+    assert json.dumps(holder.trial().params) == json.dumps({"x": value})
+    assert repr(holder.curve("odd\ufffd")) == repr(list(enumerate([math.nan, math.inf, -math.inf, 5e-324], 2**40)))
+    assert holder.log() == "a\ufffdb?"
+
+
+def test_a_long_curve_is_thinned_with_its_spike_kept(store):
+    sweep = submit(store)
+    Holder(store).report(*[1.0] * 777, 50.0, *[1.0] * 1222, length=2000)
+    [curve] = sweeps.drawn_curves(store, sweep, "val_loss", [0])
+    assert len(curve.values) <= 402
+    assert (curve.progress[curve.values.index(50.0)], curve.progress[-1]) == (778 / 2000, 1.0)
+
+
+def test_the_database_itself_refuses_a_second_holder_or_a_death_without_a_reason(store):
+    sweep = submit(store)
+    Holder(store)
+    attempt = {"number": 2, "token": "t", "claim_id": "c", "worker": "w", "started_at": 0, "expires_at": 0}
+    for breach in (
+        lambda tx, trial: tx.attempts.add(trial_id=trial.id, **attempt),
+        lambda tx, trial: tx.trials.update(trial.id, state="nan", ended_at=1),
+        lambda tx, trial: tx.trials.update(trial.id, state="completed", ended_at=1),
+    ):
+        with pytest.raises(IntegrityError), store.write() as tx:
+            breach(tx, tx.trials.of(sweep)[0])
+
+
+def test_the_migrations_build_the_schema_that_the_code_uses(store):
+    config = Config()
+    config.set_main_option("script_location", "sweepd_migrations:.")
+    assert ScriptDirectory.from_config(config).get_current_head() == REVISION
+    with store.read() as tx:
+        assert compare_metadata(MigrationContext.configure(tx._connection), metadata) == []
+        for name, table in metadata.tables.items():
+            checks = {check["name"] for check in inspect(tx._connection).get_check_constraints(name)}
+            assert checks == {each.name for each in table.constraints if isinstance(each, CheckConstraint)}
+
+
+def test_a_database_from_a_newer_release_is_refused(store, database):
+    with store.write() as tx:
+        tx._connection.execute(text("UPDATE alembic_version SET version_num = '9999'"))
+    with pytest.raises(InputError, match="from a newer sweepd"):
+        Store(database)
