@@ -1,9 +1,11 @@
 import copy
 import gc
 import math
+import random
 import weakref
 from collections import namedtuple
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -204,16 +206,60 @@ def test_validation_runs_in_eval_mode_without_graphs_and_restores_each_mode():
 
 
 def test_the_seed_alone_decides_the_result_however_often_it_validates():
+    def noisy(model, batch):
+        return mse(model, batch) * (random.random() + np.random.rand() + torch.rand(()))
+
     def trained(**options):
         model = network(nn.Dropout(0.5)).eval()
         torch.manual_seed(len(options))
         before = torch.get_rng_state()
-        fit(model, samples(20), mse, batch_size=4, evaluate=lambda model: {"noise": torch.rand(())}, **options)
+        fit(model, samples(20), noisy, batch_size=4, val_data=samples(4), **options)
         assert torch.equal(before, torch.get_rng_state())
         return model
 
     assert_same_weights(trained(), trained(validate_every=1), 0)
     assert not torch.equal(trained()[0].weight, trained(seed=1)[0].weight)
+
+
+def test_a_model_that_merges_adapters_for_eval_is_told_when_training_resumes():
+    class Adapter(nn.Linear):
+        merged = False
+
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    model, merged = network(Adapter(5, 5)), []
+    fit(model, samples(4), lambda m, batch: merged.append(m[1].merged) or mse(m, batch), val_data=samples(4), epochs=2)
+    assert merged == [False, True, False, True]
+
+
+def test_large_weights_do_not_overflow_half_precision():
+    def per_token(model, batch):
+        with torch.autocast("cpu", torch.float16):
+            return model(batch).float().square().mean(), 10**7 * len(batch)
+
+    assert "skipped_updates" not in fit(network().float(), samples(16)[0].float(), per_token, batch_size=4)
+
+
+@pytest.mark.filterwarnings("ignore:BatchNorm sees")
+@pytest.mark.parametrize("norm", [lambda: nn.BatchNorm1d(5), nn.LazyBatchNorm1d])
+@pytest.mark.parametrize(("count", "accumulation", "sizes"), [(9, 1, [4, 5]), (9, 2, [4, 5]), (13, 2, [4, 4, 5])])
+def test_batch_norm_is_never_left_with_a_lone_sample(norm, count, accumulation, sizes):
+    seen = []
+
+    def loss(model, batch):
+        seen.append(len(batch[0]))
+        return mse(model, batch)
+
+    options = {"batch_size": 4, "accumulation_steps": accumulation, "evaluate": lambda model: {"n": 1}}
+    history = fit(network(norm()), samples(count), loss, **options)
+    assert (seen, len(history["val_n"])) == (sizes, 1)
+
+
+def test_a_part_left_in_eval_mode_gets_a_warning():
+    with pytest.warns(UserWarning, match="`1` is in eval mode"):
+        fit(network(nn.Dropout().eval()), samples(4), mse)
 
 
 def test_no_graph_outlives_its_window():

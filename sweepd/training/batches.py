@@ -1,6 +1,7 @@
 """Cuts a data set into windows of one update each, and windows into batches on the device."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,12 +15,20 @@ Collate = Callable[[list[Any]], Any]
 
 class Batches:
     def __init__(
-        self, data: Any, batch_size: int, device: torch.device, collate: Collate | None, name: str = "data"
+        self,
+        data: Any,
+        batch_size: int,
+        device: torch.device,
+        collate: Collate | None,
+        *,
+        name: str = "data",
+        no_lone_sample: bool = False,
     ) -> None:
         self._data = _as_dataset(data, name)
         self._batch_size = batch_size
         self._device = device
         self._collate = collate
+        self._no_lone_sample = no_lone_sample
 
     def __len__(self) -> int:
         """The number of samples."""
@@ -28,17 +37,24 @@ class Batches:
     def __iter__(self) -> Iterator[tuple[Any, int]]:
         return self.cut(range(len(self)))
 
+    def window_count(self, size: int) -> int:
+        return len(self._starts(len(self), size))
+
     def windows(self, size: int, order: torch.Generator | None) -> Iterator[Sequence[int]]:
         """One epoch. The order does not depend on `size`, so all trials see the data alike."""
         indices = torch.arange(len(self)) if order is None else torch.randperm(len(self), generator=order)
-        for start in range(0, len(self), size):
-            yield indices[start : start + size].tolist()
+        for start, end in pairwise([*self._starts(len(self), size), len(self)]):
+            yield indices[start:end].tolist()
 
     def cut(self, indices: Sequence[int]) -> Iterator[tuple[Any, int]]:
         """Each batch and its number of samples; only one is on the device at a time."""
-        for start in range(0, len(indices), self._batch_size):
-            chosen = list(indices[start : start + self._batch_size])
-            yield to_device(self._gather(chosen), self._device), len(chosen)
+        for start, end in pairwise([*self._starts(len(indices), self._batch_size), len(indices)]):
+            yield to_device(self._gather(list(indices[start:end])), self._device), end - start
+
+    def _starts(self, count: int, size: int) -> range:
+        """A last sample that would be alone, which BatchNorm1d refuses, can join the piece before it."""
+        joins = self._no_lone_sample and count > size and count % size == 1
+        return range(0, count - joins, size)
 
     def _gather(self, indices: list[int]) -> Any:
         if self._collate is None and type(self._data) is TensorDataset:  # the same batch, without the loop

@@ -46,12 +46,11 @@ class Journal:
     def __init__(
         self,
         epoch_size: int,
+        updates_per_epoch: int,
         epochs: int,
-        window_size: int,
         validate_every: int | None,
         listener: Listener | None,
     ) -> None:
-        updates_per_epoch = math.ceil(epoch_size / window_size)
         self.total_samples = epoch_size * epochs
         self.total_updates = updates_per_epoch * epochs
         self.samples = 0

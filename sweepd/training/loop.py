@@ -14,6 +14,7 @@ from sweepd.training.batches import Batches, Collate
 from sweepd.training.devices import default_device, seeded
 from sweepd.training.journal import History, Journal, Listener
 from sweepd.training.losses import LossFunction
+from sweepd.training.modes import enter_training_mode, needs_two_samples
 from sweepd.training.optimizers import OptimizerFactory, Schedule, make_optimizer
 from sweepd.training.update import Updater
 from sweepd.training.validation import Validation
@@ -70,16 +71,15 @@ def fit(
         clip_norm=clip_norm,
     )
     device = torch.device(device) if device else default_device(model)
-    batches = Batches(data, batch_size, device, collate_fn)
+    enter_training_mode(model, accumulating=accumulation_steps > 1)
+    batches = Batches(data, batch_size, device, collate_fn, no_lone_sample=needs_two_samples(model))
     val_batches = None if val_data is None else Batches(val_data, batch_size, device, collate_fn, name="val_data")
     validation = Validation(model, val_batches, loss, metrics, evaluate, device)
     window_size = batch_size * accumulation_steps
-    journal = Journal(len(batches), epochs, window_size, validate_every, _listener)
+    journal = Journal(len(batches), batches.window_count(window_size), epochs, validate_every, _listener)
 
     with seeded(seed, device), _naming_out_of_memory(journal):
         model.to(device)
-        if not model.training:  # otherwise parts that were put in eval mode on purpose stay so
-            model.train()
         stepper = make_optimizer(optimizer, model, lr, weight_decay)
         rates = Schedule(stepper, schedule, warmup, journal.total_samples, journal.total_updates)
         updater = Updater(model, loss, stepper, clip_norm)

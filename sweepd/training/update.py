@@ -1,7 +1,6 @@
 """One optimizer update: accumulate exactly, check, clip once, step."""
 
 import math
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -34,21 +33,18 @@ class Updater:
         self._clip_norm = clip_norm
         owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._parameters = list({id(parameter): parameter for parameter in [*model.parameters(), *owned]}.values())
-        self._normalizers = [
-            module
-            for module in model.modules()
-            if getattr(module, "running_mean", None) is not None and module.training
-        ]
+        self._normalizers = [module for module in model.modules() if hasattr(module, "running_mean")]
         self._clear_gradients()
 
     def update(self, batches: Iterable[tuple[Any, int]], samples: int) -> Update:
         """Step on one window, unless its loss or gradient is not finite: then nothing changes."""
         # A NaN forward pass poisons running statistics even when the step is skipped.
-        statistics = [(buffer, buffer.clone()) for module in self._normalizers for buffer in module.buffers()]
-        loss = self._accumulate(batches, samples)
+        buffers = (buffer for module in self._normalizers for buffer in module.buffers())
+        statistics = [(buffer, buffer.clone()) for buffer in buffers if not nn.parameter.is_lazy(buffer)]
+        loss, expected_weight = self._accumulate(batches, samples)
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        if loss.weight not in (0, samples):
-            torch._foreach_mul_(gradients, samples / loss.weight)
+        if gradients and loss.weight != expected_weight:
+            torch._foreach_mul_(gradients, expected_weight / loss.weight)
         update = Update(loss.value, loss.weight, _total_norm(gradients))
 
         if update.applied:
@@ -62,27 +58,23 @@ class Updater:
         self._clear_gradients()
         return update
 
-    def _accumulate(self, batches: Iterable[tuple[Any, int]], samples: int) -> WeightedMean:
-        """The window's total weight is known only at its end, so the sample count stands in until then."""
-        window = WeightedMean()
+    def _accumulate(self, batches: Iterable[tuple[Any, int]], samples: int) -> tuple[WeightedMean, float]:
+        """Returns the window's loss, and the weight that its gradients have been divided by.
+
+        The true total is known only at the end, so the first batch gives an estimate. That keeps each
+        backward pass near its final size, which half precision needs.
+        """
+        window, expected_weight = WeightedMean(), 0.0
         for batch, size in batches:
-            if size < samples and any(
-                isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self._normalizers
-            ):
-                warnings.warn(
-                    "BatchNorm sees each batch alone, so accumulating is not the same as a larger batch.",
-                    stacklevel=4,
-                )
             mean, weight = mean_and_weight(self._loss(self._model, batch), size)
             if weight == 0:
                 continue
             if not getattr(mean, "requires_grad", False):
-                raise InputError(
-                    "The loss has no gradient; return the tensor itself, without `.item()` or `.detach()`."
-                )
-            (mean * (weight / samples)).backward()
+                raise InputError("The loss has no gradient; return the tensor, without `.item()` or `.detach()`.")
+            expected_weight = expected_weight or weight * samples / size
+            (mean * (weight / expected_weight)).backward()
             window.add(mean.item(), weight)
-        return window
+        return window, expected_weight
 
     def _clear_gradients(self) -> None:
         for parameter in self._parameters:

@@ -35,8 +35,9 @@ class Validation:
             with torch.no_grad(), seeded(0, self.device):
                 return self._batch_means() | self._whole_set_figures()
         finally:
-            for module, training in modes:
-                module.training = training
+            for module, training in modes:  # parents first; through `train`, which adapters override to unmerge
+                if module.training != training:
+                    module.train(training)
 
     def _batch_means(self) -> dict[str, float]:
         means: defaultdict[str, WeightedMean] = defaultdict(WeightedMean)
