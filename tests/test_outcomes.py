@@ -1,5 +1,6 @@
 """One real worker runs trials that end in every way there is, and the healthy ones between them complete."""
 
+import gzip
 import math
 import re
 
@@ -9,7 +10,8 @@ from support import Machine, is_alive, write, write_sweep
 from sweepd import Client
 
 CODE = """
-    import atexit, ctypes, multiprocessing, os, random, resource, signal, subprocess, sys, threading
+    import atexit, ctypes, gzip, multiprocessing, os, random, resource, signal, subprocess, sys, tempfile, threading
+    from concurrent.futures import ProcessPoolExecutor
     from pathlib import Path
 
     import numpy as np
@@ -138,6 +140,15 @@ CODE = """
     def square(x):
         return x * x
 
+    def keeps_a_pool(trial):
+        global pool, archive
+        pool = ProcessPoolExecutor(1)
+        archive = gzip.open(trial.dir / "results.gz", "wt")
+        archive.write(f"{pool.submit(square, 3).result()} {tempfile.gettempdir()}")
+
+    def loses_a_loader(trial):
+        list(torch.utils.data.DataLoader([trial.number], num_workers=1, collate_fn=segfaults))
+
     def looks_around(trial):
         global visits, unclosed
         visits += 1
@@ -181,6 +192,8 @@ FATES = {
     "floods_its_log": ("completed", None),
     "reports_a_lot": ("completed", None),
     "uses_processes": ("completed", None),
+    "keeps_a_pool": ("completed", None),
+    "loses_a_loader": ("crashed", "DataLoader worker (pid"),
     "looks_again": ("completed", None),
 }
 
@@ -198,8 +211,9 @@ def trials(machine, tmp_path_factory):
     write(folder, {".gitignore": "corpus/\nlocal_settings.py", **extras})
     keys = {
         "parameters": {"fate": list(FATES)},
+        "search": "grid",
         "seed": 7,
-        "env": {"GREETING": "hi"},
+        "env": {"GREETING": "hi", "TMPDIR": str(tmp_path_factory.mktemp("scratch", numbered=False))},
         "data": ["data", "/no/such/elsewhere"],
     }
     machine.run("run", write_sweep(folder, CODE, **keys))
@@ -265,3 +279,8 @@ def test_every_report_arrives_once_and_in_order(trials):
 
 def test_loaders_and_pools_work_as_in_a_plain_script(trials):
     assert trials["uses_processes"].value == 28 + 9
+
+
+def test_a_trial_with_an_idle_pool_ends_by_itself_and_closes_its_files(trials, machine):
+    [archive] = machine.home.glob(f"trials/*/{trials['keeps_a_pool'].number}/results.gz")
+    assert re.fullmatch(r"9 /.*/scratch", gzip.decompress(archive.read_bytes()).decode())

@@ -79,3 +79,11 @@ def test_an_archive_cannot_write_outside_its_folder_or_pass_for_another(tmp_path
     assert not (tmp_path / "home/escaped").exists()
     with pytest.raises(InputError, match="damaged"), folders.for_trial(assignment(code="0" * 64)):
         pass
+
+
+@pytest.mark.parametrize("link", ["train.py", "train.py/raw", "x" * 300])
+def test_a_link_that_cannot_be_made_is_the_sweeps_fault_not_the_workers(tmp_path, link):
+    archive = select_files(write(tmp_path / "code", {"train.py": ""})).pack()
+    work = assignment(code=hashlib.sha256(archive).hexdigest(), data={link: "/data"})
+    with pytest.raises(InputError, match="cannot be laid out"), Folders(tmp_path, lambda _: archive).for_trial(work):
+        pass

@@ -1,6 +1,7 @@
 """Fetches a sweep's code once, and gives each trial a working folder of its own."""
 
 import contextlib
+import errno
 import hashlib
 import io
 import json
@@ -15,6 +16,7 @@ from pathlib import Path, PurePosixPath
 from sweepd.errors import InputError
 from sweepd.protocol import Assignment
 from sweepd.shipping import LEFT_OUT_MANIFEST
+from sweepd.text import shortened
 from sweepd_workers.channel import Task
 
 
@@ -33,11 +35,12 @@ class Folders:
             # Deep enough that a link such as `../data` still lands inside the scratch folder.
             depth = max((PurePosixPath(link).parts.count("..") for link in assignment.data), default=0)
             working = Path(scratch, *["_"] * depth, "code").resolve()
-            if assignment.code:
-                shutil.copytree(self._unpacked(assignment.code), working)
-            else:
-                working.mkdir(parents=True)
-            _link_data(working, assignment.data)
+            with _blaming_the_sweep_for_bad_names():
+                if assignment.code:
+                    shutil.copytree(self._unpacked(assignment.code), working)
+                else:
+                    working.mkdir(parents=True)
+                _link_data(working, assignment.data)
             yield Task(
                 assignment=assignment,
                 working_folder=working,
@@ -66,6 +69,20 @@ class Folders:
         return folder
 
 
+@contextlib.contextmanager
+def _blaming_the_sweep_for_bad_names() -> Iterator[None]:
+    """These would recur on every worker, unlike a full disk, so they fail the trial instead of the worker."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP):
+            raise
+        name = shortened(Path(error.filename2 or error.filename or "").name, 60)
+        raise InputError(
+            f"Its folder cannot be laid out at `{name}` ({error.strerror}); rename that file or `data` link."
+        ) from error
+
+
 def _unpack(archive: bytes, folder: Path) -> None:
     """`extract` drops `..` and leading slashes and makes no links, so nothing lands outside `folder`."""
     folder.mkdir()
@@ -75,14 +92,7 @@ def _unpack(archive: bytes, folder: Path) -> None:
                 path = Path(opened.extract(member, folder))
                 if member.external_attr >> 16 & 0o100:
                     path.chmod(0o755)
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        RuntimeError,
-        ValueError,
-        NotADirectoryError,
-        FileExistsError,
-    ) as error:
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, ValueError, EOFError) as error:
         raise InputError(f"The sweep's code cannot be unpacked ({error}); upload a plain zip archive.") from error
 
 
@@ -91,9 +101,6 @@ def _link_data(working: Path, data: dict[str, str]) -> None:
     for link, target in links.items():
         if any(parent in links for parent in link.parents):
             continue  # it would be made inside the user's own data, where it already is
-        if os.path.lexists(link):
-            name = os.path.relpath(link, working)
-            raise InputError(f"`{name}` is both shipped code and a `data` link; give the link another name.")
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(target)
 

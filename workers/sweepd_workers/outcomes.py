@@ -15,9 +15,13 @@ from sweepd.shipping import is_secret
 from sweepd.text import shortened
 from sweepd_workers.channel import Task
 
-_POISONED = re.compile(
-    r"CUDA error: (device-side assert triggered|an illegal memory access|unspecified launch failure)"
-)
+# Exceptions that stand for a crash: a broken CUDA context, or a dead child.
+_CRASH_ADVICE = {
+    r"CUDA error: (device-side assert|an illegal|misaligned address|unspecified launch failure)": (
+        "a label or an index is probably out of range, which a run on the CPU will point to"
+    ),
+    r"DataLoader worker \(pid": "try `num_workers=0` to see why, and check shared memory (`shm_size`)",
+}
 _NOT_FOUND = re.compile(r"not found|no such|not exist|no module|find any|cannot find|can't find", re.IGNORECASE)
 _SIGNAL_ADVICE = {
     signal.SIGKILL: "this is usually the kernel running out of memory, so try a smaller batch or fewer workers",
@@ -63,9 +67,9 @@ def outcome_of_error(error: BaseException, task: Task | None) -> Outcome:
     if isinstance(error, SweepdError):
         return Outcome(state="failed", reason=_line(error))
     what = f"{type(error).__name__}{_place(error, task)}: {_line(error).rstrip('.')}".removesuffix(": ")
-    if any(_POISONED.search(_text(cause)) for cause in causes(error)):
-        advice = "a label or an index is probably out of range, which a run on the CPU will point to"
-        return Outcome(state="crashed", reason=f"{what}; {advice}.")
+    for sign, advice in _CRASH_ADVICE.items():
+        if any(re.search(sign, _text(cause)) for cause in causes(error)):
+            return Outcome(state="crashed", reason=f"{what}; {advice}.")
     return Outcome(state="failed", reason=f"{what}; {_advice(error, task)}." if task else what)
 
 

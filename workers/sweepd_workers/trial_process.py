@@ -9,6 +9,9 @@ import os
 import random
 import socket
 import sys
+import tempfile
+import threading
+import time
 import traceback
 from pathlib import Path
 from types import TracebackType
@@ -31,6 +34,8 @@ def start(job_file: int, channel: int, log: int) -> NoReturn:
     os.close(log)
     job = _read_job(job_file)
     os.environ.update(job.env)
+    tempfile.tempdir = None  # these two read TMPDIR and TZ before the fork
+    time.tzset()
     if job.spawn:
         for descriptor in (job_file, channel):
             os.set_inheritable(descriptor, True)
@@ -105,11 +110,15 @@ def _from_user_code(error: BaseException) -> TracebackType | None:
 
 def _exit() -> NoReturn:
     """What a script's end would do for the user, without the half second of tearing torch down."""
+    for shut_down_pool in reversed(getattr(threading, "_threading_atexits", [])):
+        shut_down_pool()  # or the exit handler of `multiprocessing` would wait for their idle workers
     atexit._run_exitfuncs()
-    files = [item for item in gc.get_objects() if issubclass(type(item), io.TextIOWrapper | io.BufferedWriter)]
-    for file in files:
-        with contextlib.suppress(OSError, ValueError):
-            file.flush()
+    files = [item for item in gc.get_objects() if issubclass(type(item), io.IOBase)]
+    # Wrappers first: text, then the likes of gzip, then the files beneath them.
+    for file in sorted(files, key=lambda file: (not isinstance(file, io.TextIOBase), type(file).__module__ == "_io")):
+        with contextlib.suppress(Exception):
+            if file.writable() and not isinstance(file, io.RawIOBase):
+                file.close()
     os._exit(0)
 
 
