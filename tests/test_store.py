@@ -4,8 +4,10 @@ import contextlib
 import json
 import math
 import multiprocessing
+import os
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -20,11 +22,13 @@ from sweepd.errors import InputError, Refused
 from sweepd.protocol import Batch, ClaimRequest, Finish, Outcome, Report
 from sweepd_api import search, sweeps
 from sweepd_api.queue import claims, transitions, writes
-from sweepd_api.store import Store
+from sweepd_api.queue.leases import LeaseWatcher
+from sweepd_api.store import FileStore, Store
 from sweepd_api.store.migrate import REVISION
 from sweepd_api.store.schema import metadata
 
 LEASE = 600
+NO_FILES = FileStore(Path(os.devnull))
 
 
 @pytest.fixture
@@ -35,11 +39,13 @@ def store(database):
 
 def submit(store, cells=1, **keys):
     spec = SweepSpec(**{"run": "m:f", "parameters": {"x": list(range(cells))}, **keys})
-    return sweeps.submit(store, None, spec, None).id
+    return sweeps.submit(store, NO_FILES, spec, None).id
 
 
 def claim(store, sweep=None, request_id=None):
-    return claims.claim(store, ClaimRequest(id=request_id or secrets.token_hex(), worker="w", sweep=sweep), LEASE)
+    return claims.claim(
+        store, NO_FILES, ClaimRequest(id=request_id or secrets.token_hex(), worker="w", sweep=sweep), LEASE
+    )
 
 
 class Holder:
@@ -143,14 +149,13 @@ def test_a_repeated_claim_report_or_result_is_applied_once(store):
     assert sweeps.read(store, sweep).counts == {"completed": 1, "running": 1}
 
 
-@pytest.mark.parametrize("ending", ["expired", "requeued", "retaken", "cancelled", "finished", "handed back", "forged"])
-def test_only_the_holder_of_a_live_lease_can_write(store, ending):
+@pytest.mark.parametrize("ending", ["requeued", "retaken", "cancelled", "finished", "handed back", "forged"])
+def test_only_a_trials_holder_can_write(store, ending):
     sweep = submit(store)
     holder = Holder(store)
     holder.report(5.0)
-    if ending in ("expired", "requeued", "retaken"):
-        holder.let_lease_run_out()
     if ending in ("requeued", "retaken"):
+        holder.let_lease_run_out()
         transitions.requeue_expired(store)
     if ending == "retaken":
         Holder(store)
@@ -209,11 +214,29 @@ def test_a_trial_is_lost_with_its_third_worker_but_may_be_handed_back_for_ever(s
 def test_a_server_that_was_away_gives_workers_time_to_renew(store):
     submit(store)
     holder = Holder(store)
+    watcher = LeaseWatcher(store, LEASE)
+    for now, state in [(0, "running"), (LEASE, "running"), (LEASE + 5, "queued")]:  # a start, a gap, neither
+        holder.let_lease_run_out()
+        watcher.check(now)
+        assert holder.trial().state == state
+
+
+def test_a_late_worker_keeps_a_trial_that_has_not_been_taken_from_it(store):
+    submit(store)
+    holder = Holder(store)
     holder.let_lease_run_out()
-    transitions.extend_leases(store, LEASE)
+    holder.report(1.0)
     transitions.requeue_expired(store)
-    holder.finish(value=1.0)
-    assert (holder.trial().state, holder.trial().attempts) == ("completed", 1)
+    assert holder.trial().state == "running"
+
+
+def test_a_server_that_lacks_a_sweeps_code_leaves_its_trials_alone(store, tmp_path):
+    files = FileStore(tmp_path)
+    sweep = sweeps.submit(store, files, SweepSpec(run="m:f", parameters={"x": 1}, code=files.put(b"zip")), None).id
+    assert claim(store).idle
+    with pytest.raises(Refused, match="SWEEPD_FILES"):
+        claim(store, sweep)
+    assert claims.claim(store, files, ClaimRequest(id="c", worker="w"), LEASE).assignment.sweep == sweep
 
 
 def test_cancelling_ends_what_is_under_way_and_keeps_the_rest(store):

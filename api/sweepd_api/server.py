@@ -1,4 +1,4 @@
-"""The server as a process: its socket, its announcement, and the loop that watches leases."""
+"""The server as a process: its socket, its announcement and its shutdown."""
 
 import contextlib
 import errno
@@ -6,21 +6,17 @@ import logging
 import signal
 import socket
 import sys
-import threading
-from collections.abc import Iterator
 
 import uvicorn
 
 from sweepd.connection import ServerRecord
-from sweepd.errors import InputError, Unavailable
+from sweepd.errors import InputError
 from sweepd.settings import Settings
 from sweepd.shutdown import when_parent_leaves
 from sweepd_api.access import CODE_SECONDS
 from sweepd_api.app import create_app
-from sweepd_api.queue.transitions import extend_leases, requeue_expired
+from sweepd_api.queue.leases import LeaseWatcher
 from sweepd_api.store import FileStore, Store
-
-log = logging.getLogger(__name__)
 
 _EVERY_ADDRESS = ("0.0.0.0", "::", "")
 
@@ -44,10 +40,9 @@ def run_server(settings: Settings, host: str, port: int, lease: float, *, attach
     port = listener.getsockname()[1]
     url = _url("127.0.0.1" if host in _EVERY_ADDRESS else host, port)
     code = app.state.server.access.new_code()
-    extend_leases(store, lease)
     with contextlib.ExitStack() as stack:
         stack.callback(store.close)
-        stack.enter_context(_watching_leases(store, lease))
+        stack.enter_context(LeaseWatcher(store, lease).running())
         if attached:
             when_parent_leaves(stop)
             print(url, code, flush=True)
@@ -83,25 +78,3 @@ def _announce(settings: Settings, store: Store, url: str, code: str) -> None:
         file=sys.stderr,
         flush=True,
     )
-
-
-@contextlib.contextmanager
-def _watching_leases(store: Store, lease: float) -> Iterator[None]:
-    done = threading.Event()
-
-    def watch() -> None:
-        while not done.wait(min(lease / 4, 5)):
-            try:
-                requeue_expired(store)
-            except Unavailable as error:
-                log.warning("%s", error)
-            except Exception:
-                log.exception("Could not check the leases; will try again.")
-
-    thread = threading.Thread(target=watch, name="leases")
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()

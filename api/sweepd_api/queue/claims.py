@@ -5,11 +5,12 @@ import secrets
 import threading
 from typing import Any
 
+from sweepd.errors import Refused
 from sweepd.protocol import Assignment, Claim, ClaimRequest, Rules
 from sweepd_api import search
 from sweepd_api.errors import no_such_sweep
 from sweepd_api.queue.transitions import end_sweep
-from sweepd_api.store import Store, SweepRow, Transaction, TrialRow
+from sweepd_api.store import FileStore, Store, SweepRow, Transaction, TrialRow
 
 log = logging.getLogger(__name__)
 
@@ -21,15 +22,19 @@ class _Outdated(Exception):
     """Another server added a trial while the suggestion was being computed."""
 
 
-def claim(store: Store, request: ClaimRequest, lease: float) -> Claim:
+def claim(store: Store, files: FileStore, request: ClaimRequest, lease: float) -> Claim:
     with store.read() as tx:
         if request.sweep and tx.sweeps.find(request.sweep) is None:
             raise no_such_sweep(request.sweep)
-        candidates = [sweep_id for sweep_id in tx.sweeps.running_ids() if request.sweep in (None, sweep_id)]
+        running = [sweep for sweep in tx.sweeps.running() if request.sweep in (None, sweep.id)]
         if assignment := _repeated(tx, request, lease):
             return Claim(assignment=assignment, idle=False)
-    for sweep_id in candidates:
-        if assignment := _claim_from(store, sweep_id, request, lease):
+    # Another server on this database may keep its files elsewhere. Its sweeps' trials could only fail here.
+    candidates = [sweep for sweep in running if not sweep.spec.code or files.find(sweep.spec.code)]
+    if request.sweep and running and not candidates:
+        raise Refused(f"This server lacks the code of sweep {request.sweep}; check its SWEEPD_FILES.", 409)
+    for sweep in candidates:
+        if assignment := _claim_from(store, sweep.id, request, lease):
             return Claim(assignment=assignment, idle=False)
     return Claim(assignment=None, idle=not candidates)
 
@@ -102,7 +107,7 @@ def _take(
 def _repeated(tx: Transaction, request: ClaimRequest, lease: float) -> Assignment | None:
     """The answer that this request got before, if that still holds."""
     attempt = tx.attempts.by_claim(request.id)
-    if attempt is None or not attempt.holds_at(tx.now):
+    if attempt is None or attempt.ending:
         return None
     return _assignment(tx.sweeps.get(attempt.sweep_id), tx.trials.get(attempt.trial_id), attempt.token, lease)
 

@@ -28,17 +28,17 @@ def set_paused(store: Store, sweep_id: str, paused: bool) -> None:
 def requeue_expired(store: Store) -> None:
     """One pass over the leases. Any number of servers may run it at once."""
     with store.read() as tx:
-        suspects = [attempt for attempt in tx.attempts.open() if not attempt.holds_at(tx.now)]
+        suspects = [attempt for attempt in tx.attempts.open() if attempt.is_overdue(tx.now)]
     for suspect in suspects:
         with store.write() as tx:
             sweep = tx.sweeps.get(suspect.sweep_id, lock=True)
             attempt = tx.attempts.by_token(suspect.token, lock=True)
-            if attempt and attempt.ended_at is None and not attempt.holds_at(tx.now):
+            if attempt and attempt.is_overdue(tx.now):
                 _expire(tx, sweep, attempt)
 
 
 def extend_leases(store: Store, lease: float) -> None:
-    """For a server that is starting: workers could not renew while it was away."""
+    """For a server that is back from an absence, during which workers could not renew."""
     with store.read() as tx:
         held = tx.attempts.open()
     for attempt in held:

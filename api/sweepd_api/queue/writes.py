@@ -12,6 +12,7 @@ from sweepd_api.store import AttemptRow, Store, SweepRow, Transaction, TrialRow
 
 _REFUSALS = {
     "cancelled": "the sweep was cancelled",
+    "expired": "its lease ran out",
     "finished": "it has already finished",
     "handed_back": "it was handed back",
 }
@@ -19,7 +20,7 @@ _REFUSALS = {
 
 def report(store: Store, batch: Batch, lease: float) -> Receipt:
     with store.write() as tx:
-        attempt = _holder(tx, tx.attempts.by_token(batch.token, lock=True))
+        attempt = _holder(tx.attempts.by_token(batch.token, lock=True))
         tx.attempts.update(attempt.id, expires_at=tx.now + lease, sequence=max(attempt.sequence, batch.sequence))
         if batch.sequence > attempt.sequence and (batch.reports or batch.log):
             _record(tx, attempt, batch)
@@ -34,7 +35,7 @@ def finish(store: Store, message: Finish) -> None:
         attempt = _known(tx.attempts.by_token(message.token, lock=True))
         if attempt.ending in ("finished", "handed_back") and attempt.sequence == message.sequence:
             return
-        _holder(tx, attempt)
+        _holder(attempt)
         tx.attempts.update(attempt.id, sequence=message.sequence)
         if message.outcome is None:
             end_attempt(tx, attempt, "handed_back")
@@ -50,10 +51,10 @@ def _known(attempt: AttemptRow | None) -> AttemptRow:
     return attempt
 
 
-def _holder(tx: Transaction, attempt: AttemptRow | None) -> AttemptRow:
+def _holder(attempt: AttemptRow | None) -> AttemptRow:
     attempt = _known(attempt)
-    if not attempt.holds_at(tx.now):
-        raise Refused(f"This attempt is over: {_REFUSALS.get(attempt.ending or '', 'its lease ran out')}.", 409)
+    if attempt.ending:
+        raise Refused(f"This attempt is over: {_REFUSALS[attempt.ending]}.", 409)
     return attempt
 
 
@@ -90,7 +91,7 @@ def _judge(store: Store, attempt: AttemptRow) -> Verdict | None:
         others = [other for other in tx.trials.of(sweep.id) if other.id != trial.id]
     verdict = search.judge(sweep.spec, rungs, losses, others)
     with store.write() as tx:
-        attempt = _holder(tx, tx.attempts.by_token(attempt.token, lock=True))
+        attempt = _holder(tx.attempts.by_token(attempt.token, lock=True))
         tx.trials.update(trial.id, rungs=rungs)
         if verdict and not attempt.verdict:
             tx.attempts.update(attempt.id, verdict_state=verdict.state, verdict_reason=verdict.reason)

@@ -16,7 +16,7 @@ router = APIRouter(prefix="/worker", tags=["worker"], dependencies=[Depends(requ
 @router.post("/claim")
 def claim_trial(server: ThisServer, request: ClaimRequest) -> Claim:
     """Takes a trial under a lease, if there is one to take."""
-    return claims.claim(server.store, request, server.lease)
+    return claims.claim(server.store, server.files, request, server.lease)
 
 
 @router.post("/report", responses=_STALE)

@@ -32,8 +32,8 @@ class AttemptRow:
     def verdict(self) -> Verdict | None:
         return Verdict(state=self.verdict_state, reason=self.verdict_reason or "") if self.verdict_state else None
 
-    def holds_at(self, now: float) -> bool:
-        return self.ended_at is None and self.expires_at > now
+    def is_overdue(self, now: float) -> bool:
+        return self.ending is None and self.expires_at <= now
 
 
 @dataclass(frozen=True)

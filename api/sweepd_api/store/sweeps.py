@@ -61,9 +61,9 @@ class Sweeps:
             query = query.where(sweeps.c.source == source)
         return [_row(row) for row in self.connection.execute(query).mappings()]
 
-    def running_ids(self) -> list[str]:
-        query = select(sweeps.c.id).where(sweeps.c.state == "running").order_by(sweeps.c.serial)
-        return list(self.connection.scalars(query))
+    def running(self) -> list[SweepRow]:
+        query = select(sweeps).where(sweeps.c.state == "running").order_by(sweeps.c.serial)
+        return [_row(row) for row in self.connection.execute(query).mappings()]
 
     def update(self, sweep_id: str, **values: Any) -> SweepRow:
         statement = update(sweeps).where(sweeps.c.id == sweep_id).values(values).returning(sweeps)
