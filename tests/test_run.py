@@ -83,6 +83,7 @@ def test_an_interrupted_run_leaves_no_process_and_can_be_resumed(machine, tmp_pa
     run = machine.start("run", file, start_new_session=True)
     eventually((tmp_path / "journal.halted").exists)
     family = run.family()
+    assert "Another `sweepd run` is working" in machine.run("run", file, "--resume", status=2).stderr
     os.killpg(run.pid, number)  # as a terminal does
     run.wait(60)
     assert len(family) == 7

@@ -1,12 +1,14 @@
 """`sweepd run`: a server, workers and a client, all on this machine."""
 
 import contextlib
+import fcntl
 import itertools
 import json
 import shlex
 import shutil
 import socket
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -46,7 +48,9 @@ def run_sweep(
     console = views.console(stderr=True)
     shutdown = Shutdown()
     shutdown.listen_for_signals()
-    with contextlib.closing(Processes(settings, lambda text: console.print(views.line(text)))) as processes:
+    with contextlib.ExitStack() as stack:
+        processes = Processes(settings, lambda text: console.print(views.line(text)))
+        stack.callback(processes.close)
         url, code = processes.start_server(port)
         if shutdown.signal:
             return 128 + shutdown.signal
@@ -54,6 +58,9 @@ def run_sweep(
         source = storable(f"{socket.gethostname()}:{file.expanduser().resolve()}")
         resumed = _unfinished(client, source) if resume else None
         sweep = resumed or client._submit(loaded, source)
+        stack.enter_context(_sole_run_of(sweep, settings))
+        if resumed:
+            sweep._steer("resume")
         try:
             console.print(views.line(f"Page: {url}/?code={code}&sweep={sweep.id}"), soft_wrap=True)
             _introduce(console, loaded, resumed)
@@ -79,11 +86,24 @@ def run_sweep(
 
 
 def _unfinished(client: Client, source: str) -> Sweep | None:
-    for sweep in client._newest(source=source):
-        if sweep._info.ended_at is None:
-            sweep._steer("resume")
-            return sweep
-    return None
+    return next((sweep for sweep in client._newest(source=source) if sweep._info.ended_at is None), None)
+
+
+@contextlib.contextmanager
+def _sole_run_of(sweep: Sweep, settings: Settings) -> Iterator[None]:
+    """A second run of one sweep would pause it under the first when it ended."""
+    path = settings.home / f"run-{sweep.id}.lock"
+    with path.open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"Another `sweepd run` is working on sweep {sweep.id}; stop that one first.") from None
+        except OSError:
+            pass  # a file system without locks
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def _introduce(console: Console, loaded: LoadedSweep, resumed: Sweep | None) -> None:
