@@ -28,7 +28,8 @@ class DivergenceDetector:
 
     @property
     def blown_up(self) -> bool:
-        return bool(self._excesses)
+        """Whether it is up now, and for more than a single spike."""
+        return len(self._excesses) > 1
 
     def add(self, value: float) -> None:
         if self.diverged or not math.isfinite(value):

@@ -69,7 +69,7 @@ class Trial:
         self._last_steps: dict[str, int] = {}
         self._position = 0.0
         self._length: int | None = None
-        self._counts_epochs = False
+        self._epoch_offset: int | None = None  # 1 if epochs are reported from 0; None if not at all
 
     def report(self, values: Mapping[str, Any] | None = None, /, *, step: int | None = None, **named: Any) -> None:
         """Record figures: floats, one-element tensors or NumPy scalars.
@@ -133,9 +133,10 @@ class Trial:
 
     def _advance_by(self, figures: Mapping[str, float]) -> None:
         if 0 <= figures.get("epoch", math.nan) < 1e30:
-            self._counts_epochs = True
-            self._position = figures["epoch"]
-        elif self._rules.metric.name in figures and not self._counts_epochs:
+            if self._epoch_offset is None:
+                self._epoch_offset = int(figures["epoch"] == 0)
+            self._position = figures["epoch"] + self._epoch_offset
+        elif self._rules.metric.name in figures and self._epoch_offset is None:
             self._position += 1
 
     def _record(self, figures: Mapping[str, float], step: int | None) -> None:

@@ -161,5 +161,6 @@ def test_even_the_first_trial_can_diverge(pruner, state):
 
 
 def test_a_trial_outranked_in_mid_blow_up_is_called_diverged():
-    assert judge(spec(), [1e6], {"val_loss": [1, 1e6]}, rivals(1, 2, 3)).state == "diverged"
-    assert judge(spec(), [1e6], {"val_loss": [1, 1e6]}, []) is None
+    assert judge(spec(), [1e6], {"val_loss": [1, 1e5, 1e6]}, rivals(1, 2, 3)).state == "diverged"
+    assert judge(spec(), [1e6], {"val_loss": [1, 1, 1e6]}, rivals(1, 2, 3)).state == "pruned"  # may be a spike
+    assert judge(spec(), [1e6], {"val_loss": [1, 1e5, 1e6]}, []) is None

@@ -123,6 +123,8 @@ def test_a_range_is_an_integer_only_when_written_as_one(load, written, kind, siz
         ("parameters: {x: 1}\nrun: trian.py:train\n", "2: run", "did you mean `train.py`?"),
         (HEAD + "  x: [1, 2\n  y: 3\n", "3", "not valid YAML"),
         (HEAD + "\tx: 1\n", "3", "spaces, not tabs"),
+        ("run:\u00a0a.py:f\nparameters: {x: 1}", "1", "non-breaking space"),
+        (f"```yaml\n{MINIMAL}```", "1", "code fence"),
         ("", "1", "empty"),
         ("- a\n", "1", "expected a mapping"),
     ],
@@ -196,6 +198,11 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
 def test_names_and_variables_stay_text(load):
     spec = load(MINIMAL + "name: 2026\nenv: {VERSION: 1.10, FLAG: true}\n").spec
     assert (spec.name, spec.env) == ("2026", {"VERSION": "1.10", "FLAG": "true"})
+
+
+def test_a_count_may_be_written_as_a_float_and_a_name_may_hold_emoji(load):
+    spec = load(MINIMAL + "budget: {trials: 1e3}\nname: 👨\u200d🎨").spec
+    assert (spec.budget.trials, spec.name) == (1000, "👨\u200d🎨")
 
 
 def test_anchors_and_merges_work(load):

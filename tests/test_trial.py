@@ -105,11 +105,12 @@ def test_bare_reports_are_counted_once_the_full_length_is_known(length, question
     assert link.questions == questions
 
 
-def test_a_reported_epoch_is_the_progress():
+@pytest.mark.parametrize(("epochs", "position"), [([0.5, 2.5], 2.5), ([1, 2], 2), ([0, 1], 2)])
+def test_a_reported_epoch_is_the_progress(epochs, position):
     trial, link = start()
-    trial.report(epoch=2.5)
+    report_all(trial, "epoch", epochs)
     trial.report(val_loss=1.0)
-    assert link.reports[-1].position == 2.5
+    assert link.reports[-1].position == position
 
 
 @pytest.mark.parametrize(("stops_divergence", "questions"), [(True, [5]), (False, [])])

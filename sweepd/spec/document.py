@@ -90,6 +90,9 @@ def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> SpecErr
     line = mark.line if mark else 0
     written = "".join(text.splitlines()[line : line + 1])
     fix = "use spaces, not tabs" if "\t" in written else "check the indentation, colons, brackets and quotes"
+    if pasted := re.search(r"^[^#\n]*?(\u00a0|```)", text, re.MULTILINE):
+        line = text.count("\n", 0, pasted.start())
+        fix = "remove the code fence" if pasted[1] == "```" else "retype the non-breaking space on this line"
     problem = ", ".join(filter(None, [error.context, error.problem]))
     return SpecError(f"{path}:{line + 1}: not valid YAML ({problem}); {fix}.")
 

@@ -31,7 +31,7 @@ def _text(value: object) -> object:
 
 
 def _name(name: str) -> str:
-    if not 0 < len(name.strip()) <= len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+    if not 0 < len(name.strip()) <= len(name) <= MAX_NAME_LENGTH or re.search(r"[\x00-\x1f\x7f-\x9f]", name):
         raise ValueError(f"expected one line of 1 to {MAX_NAME_LENGTH} characters, {got(name)}.")
     return name
 
@@ -40,6 +40,11 @@ def _variable_text(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else str(value) if is_number(value) else _text(value)
 
 
+def _whole(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+WHOLE = BeforeValidator(_whole)  # `1e3` trials is a thousand
 Text = Annotated[str, BeforeValidator(_text)]
 Name = Annotated[Text, AfterValidator(_name)]
 
@@ -53,7 +58,7 @@ class Metric(Section):
     name: Name = "val_loss"
     goal: Annotated[Literal["minimize", "maximize"], one_of("minimize", "maximize")] = "minimize"
     summary: Annotated[Literal["last", "best"], one_of("last", "best")] = "last"
-    reports: Annotated[int, Field(strict=True, ge=1, le=10**9)] | None = None
+    reports: Annotated[int, Field(strict=True, ge=1, le=10**9), WHOLE] | None = None
 
     @classmethod
     def _expand(cls, written: object) -> object:
@@ -74,7 +79,7 @@ class Budget(Section):
     later_keys = ("full_trainings", "time")
     example = "{trials: 60}"
 
-    trials: Annotated[int, Field(strict=True, ge=1, le=MAX_TRIALS)] | None = None
+    trials: Annotated[int, Field(strict=True, ge=1, le=MAX_TRIALS), WHOLE] | None = None
 
 
 class SweepSpec(Section):
@@ -106,7 +111,7 @@ class SweepSpec(Section):
         one_of("auto", "none", "median", "asha", later=["hyperband"]),
     ] = "auto"
     budget: Budget = Budget()
-    seed: Annotated[int, Field(strict=True, ge=0, lt=2**32)] = 0
+    seed: Annotated[int, Field(strict=True, ge=0, lt=2**32), WHOLE] = 0
     code: Text | None = None
     data: dict[Text, Text] = Field(default_factory=dict)
     env: dict[Text, Annotated[str, BeforeValidator(_variable_text)]] = Field(default_factory=dict)
