@@ -61,6 +61,10 @@ class Settings:
         """Where `sweepd serve` leaves its address for the other commands on this machine."""
         return self.home / "server.json"
 
+    def trial_folder(self, sweep_id: str, number: int) -> Path:
+        """`trial.dir`, on the worker that ran the trial."""
+        return self.home / "trials" / sweep_id / str(number)
+
     def make_home(self) -> None:
         try:
             self.home.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,24 +1,32 @@
 """The reading commands and the client, with a server and without one."""
 
 import asyncio
+import io
+import re
 import stat
 import subprocess
 import sys
 
 import pytest
 import yaml
+from rich.console import Console
 
 import sweepd
 from support import Machine, write_sweep
 from sweepd import Client, SpecError, SweepdError, SweepSpec
+from sweepd.cli import views
+from sweepd.cli.trial_table import TrialTable
 from sweepd.errors import InputError
 from sweepd.parts import require_posix
+from sweepd.protocol import SweepInfo, TrialInfo
+from sweepd.settings import Settings
 
 CODE = """
     def train(trial):
         print("rate", trial.params["lr"])
         if trial.params["lr"] == 1:
             raise ValueError("[red]too high")
+        (trial.dir / "weights.pt").touch()
         for step in trial.steps(3):
             trial.report(val_loss=trial.params["lr"] * (3 - step), loss=step + 1)
 """
@@ -49,8 +57,34 @@ def test_the_text_is_readable_and_the_best_settings_can_be_pasted(finished):
     row = finished.run("trials").stdout.splitlines()[3]
     assert row.split()[:2] == ["2", "failed"]
     assert row.endswith("[red]too high; the traceback is in its log.")
-    assert yaml.safe_load(finished.run("best").stdout.partition("\n")[2]) == {"lr": 1e-5, "mode": "no"}
-    assert finished.run("logs", "rates", 2).stdout.startswith("rate 1\nTraceback")
+    assert yaml.safe_load(finished.run("best").stdout) == {"lr": 1e-5, "mode": "no"}
+    assert f"# Its files: {finished.home}/trials/{finished.result['id']}/1\n" in finished.run("best").stdout
+    assert re.match(r'rate 1\nTraceback.*\n  File "train.py", line 4', finished.run("logs", "rates", 2).stdout)
+
+
+@pytest.mark.parametrize("width", [40, 60, 80, 200])
+def test_a_narrow_terminal_cuts_no_number_and_loses_no_reason(finished, width):
+    names = [f"a_long_parameter_name_{n}" for n in range(6)]
+    spec = SweepSpec(run="m:f", parameters={name: [1, 2] for name in names})
+    info = SweepInfo(**{**finished.result, "spec": spec})
+    trial = TrialInfo(**{**finished.result["trials"][2], "params": dict.fromkeys(names, 3.746e-08)})
+
+    def drawn(**options):
+        console = Console(width=width, file=io.StringIO())
+        console.print(TrialTable(info, [trial], **options))
+        return console.file.getvalue()
+
+    assert drawn().count("3.746e-08") == 6
+    assert trial.reason in " ".join(drawn().split())
+    live = drawn(one_line_each=True)
+    assert (len(live.splitlines()), live.count("3.7")) == (2, live.count("3.746e-08"))
+
+
+def test_the_summary_groups_deaths_by_their_cause(finished, capsys):
+    reasons = ["No layer 3.", "Bad data.", "No layer 41."]
+    trials = [TrialInfo(**{**finished.result["trials"][2], "number": n, "reason": r}) for n, r in enumerate(reasons)]
+    views.console().print(views.summary(SweepInfo(**finished.result), trials, Settings(finished.home)))
+    assert "trial 0 and 1 like it: No layer 3.\n  failed  trial 1: Bad data.\n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -63,6 +97,7 @@ def test_the_text_is_readable_and_the_best_settings_can_be_pasted(finished):
         (["submit", "rates/sweep.yaml"], "No server is set or running"),
         (["check", "nowhere.yaml"], "No such file"),
         (["check", "rates"], "Is a directory"),
+        (["best", "--download"], "not supported by this version"),
         (["watch", "rates"], "not supported by this version"),
         (["worker", "--slots", "2"], "not supported by this version"),
         (["status", "--server", "ftp://x"], "not a server's address"),

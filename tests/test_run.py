@@ -43,7 +43,7 @@ def test_the_example_is_searched_pruned_and_explained(machine):
     assert re.search(r"To see the page again: \S*sweepd serve\n$", done.stderr)
     assert ", ".join(f"{count} {state}" for state, count in status["counts"].items()) in done.stdout
     assert f"Best: trial {status['best']['number']}," in done.stdout
-    assert f"  lr: {status['best']['params']['lr']}\n" in done.stdout
+    assert f"\nlr: {status['best']['params']['lr']}\n" in done.stdout
 
 
 def test_with_no_completed_trial_it_says_why_and_exits_with_1(machine, tmp_path):

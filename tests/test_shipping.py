@@ -7,6 +7,7 @@ import pytest
 
 from support import assignment, write
 from sweepd.errors import InputError
+from sweepd.settings import Settings
 from sweepd.shipping import MAX_CODE_BYTES, select_files
 from sweepd_workers.folders import Folders
 
@@ -58,7 +59,7 @@ def test_each_trial_gets_its_own_copy_of_code_that_is_fetched_once(tmp_path):
     archives = [select_files(code).pack()]
     data = write(tmp_path / "corpus", {"a.txt": "text"})
     work = assignment(code=hashlib.sha256(archives[0]).hexdigest(), data={"data": str(data), "../up": str(data)})
-    folders = Folders(tmp_path / "home", lambda code_id: archives.pop())
+    folders = Folders(Settings(tmp_path / "home"), lambda code_id: archives.pop())
 
     with folders.for_trial(work) as first, folders.for_trial(work) as second:
         (first.working_folder / "tool.sh").write_text("changed")
@@ -73,7 +74,7 @@ def test_an_archive_cannot_write_outside_its_folder_or_pass_for_another(tmp_path
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr("../../../escaped", "x")
-    folders = Folders(tmp_path / "home", lambda code_id: buffer.getvalue())
+    folders = Folders(Settings(tmp_path / "home"), lambda code_id: buffer.getvalue())
     with folders.for_trial(assignment(code=hashlib.sha256(buffer.getvalue()).hexdigest())) as task:
         assert (task.working_folder / "escaped").exists()
     assert not (tmp_path / "home/escaped").exists()
@@ -85,5 +86,8 @@ def test_an_archive_cannot_write_outside_its_folder_or_pass_for_another(tmp_path
 def test_a_link_that_cannot_be_made_is_the_sweeps_fault_not_the_workers(tmp_path, link):
     archive = select_files(write(tmp_path / "code", {"train.py": ""})).pack()
     work = assignment(code=hashlib.sha256(archive).hexdigest(), data={link: "/data"})
-    with pytest.raises(InputError, match="cannot be laid out"), Folders(tmp_path, lambda _: archive).for_trial(work):
+    with (
+        pytest.raises(InputError, match="cannot be laid out"),
+        Folders(Settings(tmp_path), lambda _: archive).for_trial(work),
+    ):
         pass

@@ -37,12 +37,10 @@ def run(
 ) -> None:
     """Run a sweep on this machine: server, workers, progress and the result."""
     require_posix("run")
-    from sweepd.cli.run import run_sweep, worker_flags
+    from sweepd.cli.run import Crew, run_sweep
 
     settings = Settings.load(db=db, token=token, home=home)
-    raise typer.Exit(
-        run_sweep(file, settings, worker_flags(workers, gpu, cpu), port=port, resume=resume, as_json=as_json)
-    )
+    raise typer.Exit(run_sweep(file, settings, Crew(workers, gpu, cpu), port=port, resume=resume, as_json=as_json))
 
 
 def check(file: SweepFile, as_json: Json = False, home: Home = None) -> None:
@@ -89,7 +87,7 @@ def status(
         _print_json(views.plain(client.sweep(sweep)._info))
     else:
         found = client.sweep(sweep)
-        views.console().print(views.summary(found._info, found.trials()))
+        views.console().print(views.summary(found._info, found.trials(), client._settings))
 
 
 def trials(
@@ -103,6 +101,7 @@ def trials(
 ) -> None:
     """List a sweep's trials, with their states and reasons."""
     from sweepd.cli import views
+    from sweepd.cli.trial_table import TrialTable
     from sweepd.protocol import TRIAL_STATES
 
     if state is not None and state not in TRIAL_STATES:
@@ -112,11 +111,12 @@ def trials(
     if as_json:
         _print_json([views.plain(result) for result in results])
     else:
-        views.console().print(views.trial_table(found._info, results, reasons=True))
+        views.console().print(TrialTable(found._info, results))
 
 
 def best(
     sweep: OptionalSweepName = None,
+    download: Annotated[bool, typer.Option("--download", hidden=True)] = False,
     as_json: Json = False,
     server: Server = None,
     token: Token = None,
@@ -126,12 +126,15 @@ def best(
     """Show the best completed trial and its settings. Exits with 1 if there is none."""
     from sweepd.cli import views
 
-    found = _client(server, token, db, home).sweep(sweep)
+    if download:
+        raise InputError("--download is not supported by this version; `trial.dir` stays in the worker's SWEEPD_HOME.")
+    client = _client(server, token, db, home)
+    found = client.sweep(sweep)
     result = found.best()
     if as_json:
         _print_json(views.plain(result))
     else:
-        views.console().print(views.best(found._info, result))
+        views.console().print(views.best(found._info, result, client._settings.trial_folder(found.id, result.number)))
 
 
 def logs(

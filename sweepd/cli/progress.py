@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sweepd.cli import views
+from sweepd.cli.trial_table import TrialTable
 from sweepd.client import Sweep
 from sweepd.protocol import END_STATES, SweepInfo, TrialInfo
 from sweepd.text import brief
@@ -65,5 +66,5 @@ class Progress:
         bar = Table.grid(padding=(0, 2))
         best = f", best {info.spec.metric.name} {brief(info.best.value)}" if info.best else ""
         bar.add_row(ProgressBar(info.max_trials, info.ended_trials, width=20), views.line(views.progress(info) + best))
-        table = views.trial_table(info, shown, reasons=False) if shown else Text("Starting the workers…", "dim")
+        table = TrialTable(info, shown, one_line_each=True) if shown else Text("Starting the workers…", "dim")
         return Group(Text(), table, Text(), bar)

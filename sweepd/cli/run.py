@@ -9,6 +9,7 @@ import shutil
 import socket
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -28,23 +29,34 @@ from sweepd.text import storable
 REFRESH_SECONDS = 0.4
 
 
-def worker_flags(count: int | None, gpu: str | None, cpu: bool) -> list[list[str]]:
-    """Each worker's choice of device. Workers take the named GPUs in turn."""
-    if gpu is None:
-        return [["--cpu"] if cpu else []] * (count or 1)
-    if cpu:
-        raise InputError("Give either --gpu or --cpu, not both.")
-    names = [name.strip() for name in gpu.split(",")]
-    for name in names:
-        load_part("find_gpu")(name)  # refuses one that is not there, before a sweep is made
-    return [["--gpu", name] for name in itertools.islice(itertools.cycle(names), count or len(names))]
+@dataclass(frozen=True)
+class Crew:
+    """The workers that were asked for."""
+
+    count: int | None
+    gpu: str | None
+    cpu: bool
+
+    def device_flags(self) -> list[list[str]]:
+        """Each worker's choice of device. Workers take the named GPUs in turn."""
+        if self.gpu is None:
+            return [["--cpu"] if self.cpu else []] * (self.count or 1)
+        if self.cpu:
+            raise InputError("Give either --gpu or --cpu, not both.")
+        names = [name.strip() for name in self.gpu.split(",")]
+        for name in names:
+            load_part("find_gpu")(name)  # refuses one that is not there, before a sweep is made
+        return [["--gpu", name] for name in itertools.islice(itertools.cycle(names), self.count or len(names))]
+
+    def as_typed(self) -> list[str]:
+        count = ["--workers", str(self.count)] if self.count else []
+        return count + (["--gpu", self.gpu] if self.gpu else ["--cpu"] if self.cpu else [])
 
 
-def run_sweep(
-    file: Path, settings: Settings, workers: list[list[str]], *, port: int, resume: bool, as_json: bool
-) -> int:
+def run_sweep(file: Path, settings: Settings, crew: Crew, *, port: int, resume: bool, as_json: bool) -> int:
     """Returns the exit status."""
     loaded = load_sweep(file, home=settings.home)
+    workers = crew.device_flags()
     console = views.console(stderr=True)
     shutdown = Shutdown()
     shutdown.listen_for_signals()
@@ -76,9 +88,10 @@ def run_sweep(
     if as_json:
         print(json.dumps({**views.plain(info), "trials": [views.plain(trial) for trial in trials]}, indent=2))
     else:
-        views.console().print("", views.summary(info, trials))
+        views.console().print("", views.summary(info, trials, settings))
     if info.state == "paused":
-        console.print(views.line(f"To carry on: {_command(settings, 'run', str(file), '--resume')}"), soft_wrap=True)
+        again = _command(settings, "run", str(file), "--resume", *crew.as_typed())
+        console.print(views.line(f"To carry on: {again}"), soft_wrap=True)
     console.print(views.line(f"To see the page again: {_command(settings, 'serve')}"), soft_wrap=True)
     if info.state == "paused":
         return 128 + shutdown.signal if shutdown.signal else 1

@@ -1,8 +1,10 @@
 """Sweeps and trials, drawn for a terminal. Users' text goes in as `Text`, so it is never read as markup."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,9 +15,12 @@ from rich.table import Table
 from rich.text import Text
 
 from sweepd.protocol import SweepInfo, TrialInfo
+from sweepd.settings import Settings
 from sweepd.spec import Constant
 from sweepd.spec.load import LoadedSweep
 from sweepd.text import brief, counted, printable, shortened
+
+MOST_CAUSES = 6
 
 _STYLES = {
     **dict.fromkeys(["completed", "finished"], "green"),
@@ -115,65 +120,57 @@ def sweep_table(infos: Sequence[SweepInfo]) -> RenderableType:
     return table
 
 
-def trial_table(info: SweepInfo, trials: Sequence[TrialInfo], *, reasons: bool) -> Table:
-    """With `reasons`, a row may take several lines; without, exactly one."""
-    names = swept(info)
-    table = _table("trial", "state", "done", info.spec.metric.name, *names)
-    for column in table.columns:
-        column.no_wrap = not reasons
-    if reasons:
-        table.add_column("reason", min_width=20, overflow="fold")
-    for trial in trials:
-        is_best = info.best is not None and info.best.number == trial.number
-        table.add_row(
-            f"{trial.number}{' *' if is_best else ''}",
-            state(trial.state),
-            "" if trial.progress is None else f"{trial.progress:.0%}",
-            "" if trial.value is None else brief(trial.value),
-            *(line(shortened(brief(trial.params[name]), 40)) for name in names),
-            *([line(trial.reason or "")] if reasons else []),
-            style="bold" if is_best else "",
-        )
-    return table
-
-
 def trial_line(info: SweepInfo, trial: TrialInfo) -> Text:
     value = "" if trial.value is None else f", {info.spec.metric.name} {brief(trial.value)}"
     settings = ", ".join(f"{name}={shortened(brief(trial.params[name]), 40)}" for name in swept(info))
     return line(f"trial {trial.number} {trial.state}{value} ({settings}){f': {trial.reason}' if trial.reason else ''}")
 
 
-def best(info: SweepInfo, trial: TrialInfo) -> RenderableType:
-    """The settings are YAML at full precision, ready to paste."""
+def best(info: SweepInfo, trial: TrialInfo, folder: Path) -> RenderableType:
+    """YAML at full precision, ready to paste. `folder` is its `trial.dir`, if it ran on this machine."""
+    scores = {info.spec.metric.name: trial.value}
+    scores |= {name: value for name, value in trial.metrics.items() if name.startswith("val_") and name not in scores}
+    figures = ", ".join(f"{name} {brief(value)}" for name, value in list(scores.items())[:4])
     settings = yaml.safe_dump(trial.params, sort_keys=False, allow_unicode=True, width=10_000).splitlines()
-    title = line(f"Best: trial {trial.number}, {info.spec.metric.name} {brief(trial.value)}", "bold green")
-    others = [
-        f"{name} {brief(value)}"
-        for name, value in trial.metrics.items()
-        if name.startswith("val_") and name != info.spec.metric.name
+    return Group(
+        line(f"# Best: trial {trial.number}, {figures}", "bold green"),
+        *([line(f"# Its files: {folder}", "dim")] if folder.is_dir() else []),
+        *map(line, settings),
+    )
+
+
+def summary(info: SweepInfo, trials: Sequence[TrialInfo], settings: Settings) -> RenderableType:
+    """How a sweep stands: its outcomes, the commonest causes of death, and the winner."""
+    parts: list[RenderableType] = [
+        Text.assemble(line(f"Sweep {info.name} ({info.id})", "bold"), " is ", state(info.state), f": {progress(info)}")
     ]
-    title.append(line(f" ({', '.join(others[:4])})" if others else "", "not bold default"))
-    return Group(title, *(line(f"  {setting}") for setting in settings))
+    if info.counts:
+        parts.append(Text.assemble("Outcomes: ", outcomes(info)))
+    causes = _by_cause(trials)
+    if len(causes) > 1 or (causes and info.best):  # with no best trial, the sweep's reason gives the only cause
+        parts.append(_pairs((state(alike[0].state), _cause(alike)) for alike in causes[:MOST_CAUSES]))
+    if len(causes) > MOST_CAUSES:
+        parts.append(line(f"  and {len(causes) - MOST_CAUSES} more causes, which `sweepd trials` lists"))
+    parts += warnings(info.warnings)
+    if info.reason:
+        parts.append(line(info.reason, "bold"))
+    if info.best:
+        parts += ["", best(info, info.best, settings.trial_folder(info.id, info.best.number))]
+    return Group(*parts)
 
 
-def summary(info: SweepInfo, trials: Sequence[TrialInfo]) -> RenderableType:
-    """How a sweep stands: its outcomes, one example of each kind of death, and the winner."""
-    deaths: defaultdict[str, list[TrialInfo]] = defaultdict(list)
+def _by_cause(trials: Iterable[TrialInfo]) -> list[list[TrialInfo]]:
+    """The trials that died, grouped by reasons that differ only in their numbers; the largest group first."""
+    groups: defaultdict[tuple[str, str], list[TrialInfo]] = defaultdict(list)
     for trial in trials:
         if trial.state not in _UNREMARKABLE:
-            deaths[trial.state].append(trial)
-    examples = [
-        (state(name), f"trial {first.number}{f' and {len(rest)} more' if rest else ''}: {first.reason}")
-        for name, (first, *rest) in deaths.items()
-    ]
-    return Group(
-        Text.assemble(line(f"Sweep {info.name} ({info.id})", "bold"), " is ", state(info.state), f": {progress(info)}"),
-        *([Text.assemble("Outcomes: ", outcomes(info))] if info.counts else []),
-        *([_pairs(examples)] if examples else []),
-        *warnings(info.warnings),
-        *([line(info.reason, "bold")] if info.reason else []),
-        *([best(info, info.best)] if info.best else []),
-    )
+            groups[trial.state, re.sub(r"-?\d[\d.,e+-]*", "", trial.reason or "")].append(trial)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def _cause(alike: Sequence[TrialInfo]) -> str:
+    others = f" and {len(alike) - 1} like it" if alike[1:] else ""
+    return f"trial {alike[0].number}{others}: {alike[0].reason}"
 
 
 def _table(*headers: str) -> Table:

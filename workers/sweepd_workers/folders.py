@@ -15,20 +15,21 @@ from pathlib import Path, PurePosixPath
 
 from sweepd.errors import InputError
 from sweepd.protocol import Assignment
+from sweepd.settings import Settings
 from sweepd.shipping import LEFT_OUT_MANIFEST
 from sweepd.text import shortened
 from sweepd_workers.channel import Task
 
 
 class Folders:
-    def __init__(self, home: Path, download: Callable[[str], bytes]) -> None:
-        self._home = home
+    def __init__(self, settings: Settings, download: Callable[[str], bytes]) -> None:
+        self._settings = settings
         self._download = download
 
     @contextlib.contextmanager
     def for_trial(self, assignment: Assignment) -> Iterator[Task]:
         """A copy of the code with the data linked in, which is deleted afterwards, and an empty output folder."""
-        output = self._home / "trials" / assignment.sweep / str(assignment.number)
+        output = self._settings.trial_folder(assignment.sweep, assignment.number)
         shutil.rmtree(output, ignore_errors=True)  # what an earlier attempt left
         output.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="sweepd-", ignore_cleanup_errors=True) as scratch:
@@ -51,7 +52,7 @@ class Folders:
             output.rmdir()  # only if it is empty
 
     def _unpacked(self, code_id: str) -> Path:
-        folder = self._home / "code" / code_id
+        folder = self._settings.home / "code" / code_id
         if folder.is_dir():
             return folder
         archive = self._download(code_id)

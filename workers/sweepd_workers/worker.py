@@ -92,7 +92,7 @@ class Worker:
         self._launcher = launcher
         self._cores = cores
         self._shutdown = shutdown
-        self._folders = Folders(settings.home, self._download)
+        self._folders = Folders(settings, self._download)
         self._name = f"{socket.gethostname()}:{os.getpid()} ({f'GPU {launcher.gpu.index}' if launcher.gpu else 'CPU'})"
 
     def serve(self, orders: Orders) -> None:
