@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import urllib.request
 
 import pytest
@@ -67,7 +68,7 @@ def test_curves_states_and_the_best_trial_follow_a_live_sweep(page, site, tmp_pa
     rows = visit(page, site, sweep)
     with (tmp_path / "gate").open("w"):
         expect(page.get_by_role("img", name="loss: 1 curves, 5 points")).to_be_visible()
-        expect(rows).to_contain_text(["running50%"])
+        expect(rows).to_contain_text(["runninglog50%"])
         expect(page.get_by_label("Best trial")).to_contain_text("No trial has completed yet")
 
     expect(page.get_by_role("img", name="loss: 2 curves, 20 points")).to_be_visible()
@@ -84,7 +85,7 @@ def test_curves_states_and_the_best_trial_follow_a_live_sweep(page, site, tmp_pa
 def test_a_sweep_of_deaths_explains_itself_and_its_text_stays_text(page, site, tmp_path):
     code = """
         def train(trial):
-            print(trial.params["x"])
+            print("10%\\r\\x1b[31m" + str(trial.params["x"]))
             trial.report(val_loss=float("nan")) if trial.number else int(trial.params["x"])
     """
     sweep = site.client.submit(write_sweep(tmp_path, code, name=MARKUP, parameters={"x": [MARKUP, None]})).wait(90)
@@ -95,7 +96,9 @@ def test_a_sweep_of_deaths_explains_itself_and_its_text_stays_text(page, site, t
     expect(page.get_by_label("Best trial")).to_contain_text("No trial completed (1 nan and 1 failed)")
     expect(page.get_by_label("Curves")).to_contain_text("No finite val_loss has been reported")
     page.get_by_role("button", name="Log of trial 0").click()
-    expect(page.locator("pre")).to_contain_text(f"{MARKUP}\nTraceback")
+    expect(page.locator("pre")).to_have_text(re.compile(f"^{re.escape(MARKUP)}\nTraceback"))
+    page.set_viewport_size({"width": 390, "height": 3000})
+    expect(rows.get_by_text("was NaN at step 0")).to_be_in_viewport(ratio=1)
     expect(page.locator("main img")).to_have_count(0)
     assert page.url.endswith(f"#/sweeps/{sweep.id}")
 
@@ -106,6 +109,12 @@ def test_a_lone_trial_with_an_odd_curve_is_drawn(page, site, tmp_path, curve):
     visit(page, site, site.client.submit(write_sweep(tmp_path, code)).wait(90))
     expect(page.get_by_role("img", name="val_loss: 1 curves")).to_be_visible()
     assert painted_share(page) > 0
+
+
+def test_one_huge_curve_does_not_flatten_the_rest(page, site, tmp_path):
+    code = "def train(trial): trial.report(val_loss=trial.params['x'])"
+    visit(page, site, site.client.submit(write_sweep(tmp_path, code, parameters={"x": [1e16, 1, 2]})).wait(90))
+    expect(page.get_by_role("img", name="3 curves, 3 points, shown up to 2.")).to_be_visible()
 
 
 def test_a_sweep_that_is_not_there_is_said_to_be_missing(page, site):

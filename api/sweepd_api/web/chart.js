@@ -5,6 +5,7 @@ import { brief, percent } from "./format.js";
 import { html } from "./widgets.js";
 
 const REACH = 24; // pixels within which the pointer picks a line
+const OUTLIER = 20; // times the usual height of a curve
 const LIMIT = 1e300; // so that the height of an axis is still a finite number
 const LAYERS = ["quiet", "warning", "bad", "good", "active"];
 
@@ -15,11 +16,14 @@ const layer = (line) => (line.best ? LAYERS.length : LAYERS.indexOf(line.tone));
 // A curve that blew up, even for a moment, leaves by the top instead of flattening the rest.
 function valueRange(lines, log) {
   const living = lines.some((line) => !died(line)) ? lines.filter((line) => !died(line)) : lines;
-  const anyCompleted = living.some((line) => line.tone === "good");
-  const inView = (line) => (anyCompleted && line.tone !== "good" ? [line.ys[0], line.ys.at(-1)] : line.ys);
-  const extreme = (pick, ys) => (log ? Math.log10 : Number)(ys.reduce((a, b) => pick(a, b)));
-  const low = extreme(Math.min, living.flatMap((line) => line.ys));
-  const high = extreme(Math.max, living.flatMap(inView));
+  const most = (pick, ys) => ys.reduce((a, b) => pick(a, b));
+  const floor = most(Math.min, living.flatMap((line) => line.ys));
+  const peak = ({ state, ys }) => (state === "pruned" ? Math.max(ys[0], ys.at(-1)) : most(Math.max, ys));
+  const peaks = living.map(peak).sort((a, b) => a - b);
+  const usual = peaks[(peaks.length - 1) >> 1];
+  const reach = OUTLIER * Math.max(usual - floor, Math.abs(usual));
+  const inView = living.filter((line) => line.best || !reach || peak(line) - floor <= reach);
+  const [low, high] = [floor, most(Math.max, inView.map(peak))].map(log ? Math.log10 : Number);
   const span = high - low > Math.abs(high) * 1e-9 ? high - low : Math.abs(high) || 1;
   const range = [low - span * 0.05, high + span * (lines.some(died) ? 0.2 : 0.05)];
   return range.map((y) => Math.min(Math.max(log ? 10 ** y : y, log ? 1 / LIMIT : -LIMIT), LIMIT));
@@ -28,7 +32,10 @@ function valueRange(lines, log) {
 // uPlot's own log axis rules nine lines in every decade.
 function logTicks(_plot, _axis, low, high) {
   const decades = Math.log10(high) - Math.log10(low);
-  if (decades < 0.7) return [0.1, 0.3, 0.5, 0.7, 0.9].map((share) => low * (high / low) ** share);
+  if (decades < 0.7) {
+    const step = [5, 2, 1, 0.5, 0.2].map((n) => n * 10 ** Math.floor(Math.log10(high - low))).find((n) => n * 3 < high - low);
+    return Array.from({ length: 10 }, (_, n) => (Math.ceil(low / step) + n) * step).filter((tick) => tick <= high);
+  }
   const ticks = [];
   for (let power = Math.floor(Math.log10(low)); power <= Math.log10(high); power += Math.ceil(decades / 6)) {
     ticks.push(...(decades < 3 ? [1, 2, 5] : [1]).map((digit) => Number(`${digit}e${power}`)));
@@ -135,7 +142,7 @@ export function Chart({ name, lines, log, focus, onFocus }) {
       class="chart"
       ref=${holder}
       role="img"
-      aria-label="${name}: ${lines.length} curves, ${points} points"
+      aria-label="${name}: ${lines.length} curves, ${points} points, shown up to ${brief(valueRange(lines, log)[1])}"
       onMouseMove=${point}
       onMouseLeave=${() => onFocus(null)}
     />

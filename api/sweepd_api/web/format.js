@@ -24,3 +24,11 @@ export function progress(sweep) {
   const left = sweep.seconds_left === null ? "" : `, about ${duration(sweep.seconds_left)} left`;
   return `${ended} of ${sweep.max_trials} ${sweep.max_trials === 1 ? "trial" : "trials"}${left}`;
 }
+
+// A log without its colour codes, and with only the last drawing of each progress bar.
+export const asOnScreen = (log) =>
+  log
+    .replace(/\x1b\[[\d;?]*[a-zA-Z]/g, "")
+    .split("\n")
+    .map((line) => line.split("\r").findLast(Boolean) ?? "")
+    .join("\n");

@@ -26,7 +26,7 @@ export function SweepList() {
 
 const Table = ({ sweeps }) => html`
   <div class="card scrolls">
-    <table aria-label="Sweeps">
+    <table class="sweeps" aria-label="Sweeps">
       <thead>
         <tr><th>Sweep</th><th>State</th><th>Outcomes</th><th>Progress</th><th>Best</th><th>Started</th></tr>
       </thead>
