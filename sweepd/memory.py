@@ -52,4 +52,7 @@ def _request(text: str) -> str:
     match = _REQUEST.search(text)
     if match is None:
         return ""
-    return f" when asking for {match[2] or f'{int(match[1]) / 2**20:,.1f} MiB'}"
+    if match[2]:
+        return f" when asking for {match[2]}"
+    mebibytes = int(match[1]) / 2**20
+    return f" when asking for {f'{mebibytes:.1f} MiB' if mebibytes < 1024 else f'{mebibytes / 1024:,.1f} GiB'}"

@@ -287,6 +287,7 @@ def test_every_form_of_data_gives_the_same_training():
     records = [{"x": a, "y": b} for a, b in zip(x, y, strict=True)]
     for data, loss, options in [
         (TensorDataset(x, y), mse, {}),
+        ([x, y], mse, {}),
         ((x.numpy(), y.numpy()), mse, {}),
         (list(zip(x, y, strict=True)), mse, {}),
         (records, lambda model, batch: mse(model, (batch["x"], batch["y"])), {}),
@@ -336,6 +337,8 @@ def test_accumulating_with_batch_norm_warns():
         ({"loss": lambda model, batch: mse(model, batch).item()}, "has no gradient"),
         ({"loss": lambda model, batch: (mse(model, batch), -1)}, "weight of -1"),
         ({"loss": lambda model, batch: None}, "must give one number"),
+        ({"loss": nn.MSELoss()}, "`loss(model, batch)`"),
+        ({"loss": F.mse_loss}, "`loss(model, batch)`"),
         ({"model": nn.Tanh()}, "no trainable parameters"),
     ],
 )

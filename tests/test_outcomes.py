@@ -51,6 +51,10 @@ CODE = """
     def fit_goes_nan(trial):
         trial.fit(torch.nn.Linear(1, 1), torch.ones(99, 1), lambda m, b: m(b).mean() / 0, batch_size=1)
 
+    def fit_never_validates(trial):
+        trial.fit(torch.nn.Linear(1, 1), torch.ones(9, 1), lambda m, b: m(b).mean())
+        return "done"
+
     def fills_memory(trial):
         limit = psutil.Process().memory_info().data + 2**28
         resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
@@ -169,6 +173,7 @@ FATES = {
     "swallows_the_stop": ("nan", "was infinite"),
     "returns_nan": ("nan", "was NaN at the end"),
     "fit_goes_nan": ("nan", "from the first update"),
+    "fit_never_validates": ("failed", "pass `val_data`"),
     "fills_memory": ("oom", "host memory when asking for 64.0 MiB"),
     "numpy_memory": ("oom", "host memory"),
     "cuda_memory": ("oom", "GPU memory when asking for 2.00 GiB"),

@@ -24,6 +24,7 @@ class Past:
     value: float | None = 1.0
     params: dict = field(default_factory=dict)
     rungs: list = field(default_factory=list)
+    number: int = field(default_factory=itertools.count().__next__)
 
 
 def spec(parameters=None, **keys):
@@ -148,7 +149,9 @@ def test_an_outranked_trial_is_pruned(pruner, own, others, pruned, goal, sign):
 
 
 def test_the_reason_gives_the_place_and_the_rank():
-    reason = judge(spec(), [0.5, 2.5], {}, rivals(1, 2, 3)).reason
+    others = rivals(2, 1, 3)
+    reason = judge(spec(), [0.5, 2.5], {}, others).reason
+    assert reason.endswith(f"trial {others[1].number}, which had 1.")
     assert reason.startswith("At 33% of training its `val_loss` of 2.5 ranked 3 of 4;")
 
 

@@ -113,6 +113,8 @@ def test_a_range_is_an_integer_only_when_written_as_one(load, written, kind, siz
         (HEAD + "  x: {min: 1}\n", "3: parameters.x.max", "required"),
         (HEAD + "  x:\n    - 1\n    - .nan\n", "5: parameters.x.values.1", "finite"),
         (HEAD + "  x:\n    - 1\n    - 1.0\n", "5: parameters.x.values.1", "listed twice"),
+        (HEAD + "  x: {low: 1, high: 2}\n", "3: parameters.x.low", "did you mean `min`?"),
+        (HEAD + "  x: {min:1, max:2}\n", "3: parameters.x.min:1", "a space after the colon"),
         (HEAD + "  x: []\n", "3: parameters.x.values", "at least one"),
         (HEAD + '  x: "a\\0b"\n', "3: parameters.x.value", "NUL"),
         (HEAD + "  x: {depth: 3}\n", "3: parameters.x", "`{value: ...}`"),
@@ -137,8 +139,8 @@ def test_a_mistake_is_cited_with_its_line_and_key_and_what_was_expected(load, te
 
 
 def test_all_mistakes_are_reported_together(load):
-    with pytest.raises(SpecError, match=r"(?s):4: search.*:5: seed"):
-        load(MINIMAL + "search: best\nseed: x\n")
+    with pytest.raises(SpecError, match=r"(?s):4: seed.*:5: search"):
+        load(MINIMAL + "seed: x\nsearch: best\n")
 
 
 @pytest.mark.parametrize(
@@ -163,6 +165,9 @@ def test_what_is_not_built_is_refused_as_such(load, line):
         (MINIMAL + "metric: val_accuracy\n", "4: metric: `val_accuracy` will be minimised"),
         (HEAD + "  lr: {min: 1e-5, max: 1}\n", "add `log: true`"),
         (HEAD + "  lr: ['1e-3', '1e-2']\n", '"1e-3" is text'),
+        (HEAD + "  lr: 1e-5, 1e-4\n", "one piece of text"),
+        (HEAD + "  lr: loguniform(1e-5, 1)\n", "one piece of text"),
+        (HEAD + "  batch_size: {min: 16, max: 1e2}\n", "add `type: int`"),
         (HEAD + "  dropout: 0,1\n", '"0,1" is text'),
         (HEAD + "  x: {min: 1, max: 10, step: 4}\n", "highest value is 9"),
         (MINIMAL + "search: random\n", "will repeat"),
@@ -242,6 +247,11 @@ def test_paths_are_relative_to_the_file(load, tmp_path):
 def test_code_null_ships_nothing_and_names_the_file_in_full(load, tmp_path):
     loaded = load(MINIMAL + "code: null\n")
     assert (loaded.shipment, loaded.spec.code, loaded.spec.run) == (None, None, f"{tmp_path}/project/train.py:train")
+
+
+def test_a_misspelt_function_gets_a_warning(load, tmp_path):
+    write(tmp_path / "project", {"train.py": "def trian(trial): pass"})
+    assert load(MINIMAL).warnings[0].endswith("no function `train`; did you mean `trian`?")
 
 
 def test_a_run_file_that_would_be_left_out_is_refused(load, tmp_path):

@@ -143,6 +143,7 @@ def test_the_function_is_found_wherever_it_lives(pair, tmp_path, run, files):
         ("def train(trial)", "SyntaxError: expected ':' (train.py, line 1)"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*seems to have no function")
 def test_a_function_that_cannot_be_called_is_explained(pair, tmp_path, code, words):
     assert words in only_trial(pair, write_sweep(tmp_path, code)).reason
 

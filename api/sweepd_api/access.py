@@ -34,15 +34,15 @@ class Access:
         return self._verify("session", offered)
 
     def _issue(self, purpose: str, seconds: int) -> str:
-        expiry = str(int(time.time()) + seconds)
+        expiry = f"{int(time.time()) + seconds:x}"  # short, so that a link fits on one line
         return f"{expiry}-{self._signature(purpose, expiry)}"
 
     def _verify(self, purpose: str, offered: str) -> bool:
         expiry, _, signature = offered.partition("-")
-        return _same(signature, self._signature(purpose, expiry)) and int(expiry) > time.time()
+        return _same(signature, self._signature(purpose, expiry)) and int(expiry, 16) > time.time()
 
     def _signature(self, purpose: str, expiry: str) -> str:
-        return hmac.digest(self._token.encode(), f"{purpose}:{expiry}".encode(errors="replace"), "sha256").hex()[:24]
+        return hmac.digest(self._token.encode(), f"{purpose}:{expiry}".encode(errors="replace"), "sha256").hex()[:20]
 
 
 def _same(offered: str, expected: str) -> bool:

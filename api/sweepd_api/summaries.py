@@ -91,7 +91,10 @@ def _seconds_left(tx: Transaction, sweep: SweepRow, counts: Mapping[TrialState, 
 def _warnings(tx: Transaction, sweep: SweepRow) -> Iterator[str]:
     for name, parameter in sweep.spec.parameters.items():
         if name in (sweep.unread or ()) and not isinstance(parameter, Constant):
-            yield f'`{name}` is swept, but no completed trial has read it; use `trial.params["{name}"]`.'
+            yield (
+                f"`{name}` is swept, but no completed trial has read it, so it made no difference; read it from "
+                "`trial.params`, or use one of the names that `trial.fit` takes, such as `lr`."
+            )
     shortest, longest = tx.trials.length_range(sweep.id)
     if shortest != longest and sweep.spec.pruner != "none":
         yield (

@@ -10,6 +10,7 @@ from sweepd.text import brief, counted
 
 _HIGHER_IS_BETTER = re.compile(r"(^|[_/ -])(acc|accuracy|f1|auc|auroc|bleu|iou|dice|reward|psnr)\d*($|[_/ -])", re.I)
 _LOOKS_NUMERIC = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.I)
+_LOOKS_LIKE_A_SPACE = re.compile(r"[\w.]*\([-\d.].*,.*\)|[-\d.e]+(, +[-\d.e]+)+")  # uniform(0, 1) or 16, 32
 
 
 def doubts(spec: SweepSpec) -> Iterator[Mistake]:
@@ -17,7 +18,7 @@ def doubts(spec: SweepSpec) -> Iterator[Mistake]:
         fix = f"{{name: {spec.metric.name}, goal: maximize}}"
         yield Mistake(("metric",), f"`{spec.metric.name}` will be minimised; if higher is better, write `{fix}`.")
     for name, parameter in spec.parameters.items():
-        yield from (Mistake(("parameters", name), doubt) for doubt in _parameter_doubts(parameter))
+        yield from (Mistake(("parameters", name), doubt) for doubt in _parameter_doubts(name, parameter))
     size = spec.grid_size
     if size and size < spec.max_trials:
         yield Mistake(
@@ -29,8 +30,12 @@ def doubts(spec: SweepSpec) -> Iterator[Mistake]:
         yield Mistake(("budget",), f"only the first {spec.max_trials} of the grid's {size:,} cells will run.")
 
 
-def _parameter_doubts(parameter: Parameter) -> Iterator[str]:
+def _parameter_doubts(name: str, parameter: Parameter) -> Iterator[str]:
     match parameter:
+        case Range(type="float") if name in ("batch_size", "accumulation_steps", "epochs"):
+            yield "this range gives fractions; add `type: int`."
+        case Constant(value=str(text)) if _LOOKS_LIKE_A_SPACE.fullmatch(text):
+            yield f'"{text}" is one piece of text; to sweep it, write `[a, b]` or `{{min: a, max: b}}`.'
         case Range(step=step, size=size) if step and size and parameter.at(size - 1) != parameter.max:
             yield f"the step does not divide the range, so the highest value is {brief(parameter.at(size - 1))}."
         case Range(log=False, step=None) if parameter.min > 0 and parameter.max / parameter.min >= 1000:

@@ -40,15 +40,18 @@ class Document:
 
     def cite(self, mistake: Mistake) -> str:
         """`sweep.yaml:5: parameters.lr.min: ...`"""
+        place = f"{self.path}:{self._line(mistake)}" if self.path else ""
+        return ": ".join(filter(None, [place, ".".join(map(str, mistake.key)), mistake.message]))
+
+    def error(self, *mistakes: Mistake) -> SpecError:
+        return SpecError("\n".join(map(self.cite, sorted(mistakes, key=self._line))))
+
+    def _line(self, mistake: Mistake) -> int:
         known: Key = ()
         for part in mistake.key:  # passes over keys that a short form implies, such as `values`
             if (*known, part) in self.lines:
                 known = (*known, part)
-        place = f"{self.path}:{self.lines.get(known, 1)}" if self.path else ""
-        return ": ".join(filter(None, [place, ".".join(map(str, mistake.key)), mistake.message]))
-
-    def error(self, *mistakes: Mistake) -> SpecError:
-        return SpecError("\n".join(map(self.cite, mistakes)))
+        return self.lines.get(known, 1)
 
 
 def read_document(path: Path) -> Document:

@@ -1,6 +1,7 @@
 """From a sweep file, or a mapping, to a sweep that is ready to send: paths resolved and code chosen."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,7 +49,7 @@ def load_sweep(source: Source, *, home: Path) -> LoadedSweep:
     if run_file:
         resolved["run"] = f"{_as_shipped(document, run_file, shipment)}:{written.run.rpartition(':')[2]}"
     spec = written.model_copy(update=resolved)
-    warnings = [*doubts(spec), *_data_doubts(data)]
+    warnings = [*doubts(spec), *_data_doubts(data), *_function_doubts(written.run, run_file)]
     return LoadedSweep(spec, shipment, [document.cite(warning) for warning in warnings])
 
 
@@ -113,6 +114,19 @@ def _data_doubts(data: dict[str, str]) -> list[Mistake]:
         elif (Path(target) / "__init__.py").exists():
             found.append(f"`{link}` holds Python code but is not shipped; to ship it, write `data` without it.")
     return [Mistake(("data",), message) for message in found]
+
+
+def _function_doubts(run: str, run_file: Path | None) -> list[Mistake]:
+    """Only a doubt: the file is not run, and could make the name in ways that reading it cannot show."""
+    try:
+        text = run_file.read_text(errors="replace") if run_file else ""
+    except OSError:
+        return []
+    source, _, name = run.rpartition(":")
+    defined = re.findall(r"^def (\w+)", text, re.MULTILINE)
+    if not defined or re.search(rf"\b{name}\b|import \*", text):
+        return []
+    return [Mistake(("run",), f"`{source}` seems to have no function `{name}`{did_you_mean(name, defined)}")]
 
 
 def _shipment(document: Document, code: Path, unshipped: list[Path]) -> Shipment:

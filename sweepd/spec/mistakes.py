@@ -12,6 +12,9 @@ from sweepd.text import did_you_mean, listed, nearest, shortened, storable
 
 Key = tuple[str | int, ...]
 
+# Other tools' words for ours, which no spelling distance would find.
+SYNONYMS = {"low": "min", "lower": "min", "high": "max", "upper": "max", "choices": "values", "direction": "goal"}
+
 
 class Mistake(NamedTuple):
     key: Key
@@ -43,7 +46,9 @@ def _message(error: Mapping[str, Any]) -> str:
     if error["type"] == "missing":
         return "this key is required."
     if message.startswith("Input should be "):
-        expected = message.removeprefix("Input should be ").replace("a valid dictionary", "a mapping")
+        expected = (
+            message.removeprefix("Input should be ").replace("a valid dictionary", "a mapping").partition(", unable")[0]
+        )
         return f"expected {expected.replace('a valid ', 'a ').replace('a int', 'an int')}, {got(error['input'])}."
     return message
 
@@ -102,8 +107,11 @@ class Section(BaseModel):
         messages: dict[Key, str] = {}
         for key in [key for key in mapping if key not in known][:20]:
             if key in cls.later_keys:
-                messages[(key,)] = "this key is not supported by this version of sweepd; remove it."
-            elif match := nearest(key, known):
+                fix = "use `run: train.py:function`" if key == "command" else "remove it"
+                messages[(key,)] = f"this key is not supported by this version of sweepd; {fix}."
+            elif ":" in str(key):
+                messages[(str(key),)] = "unknown key; put a space after the colon."
+            elif match := nearest(SYNONYMS.get(key, key), known):
                 messages[(str(key),)] = f"unknown key; did you mean `{match}`?"
             else:
                 messages[(str(key),)] = f"unknown key; expected {listed(known, 'or')}."

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, StrictBool, field_validator, model_validator
 
-from sweepd.spec.mistakes import Section, got, mistakes_at, one_of
+from sweepd.spec.mistakes import SYNONYMS, Section, got, mistakes_at, one_of
 from sweepd.text import brief, nearest, storable
 
 MAX_NESTING = 16
@@ -191,7 +191,9 @@ def _long_form(written: Any) -> object:
     if not isinstance(written, Mapping):
         return Constant(value=written)
     exact = [key for key in written if key in _KIND_OF_KEY]
-    for key in exact or filter(None, (nearest(key, _KIND_OF_KEY) for key in written)):
+    for key in exact or filter(
+        None, (nearest(SYNONYMS.get(key, str(key).partition(":")[0]), _KIND_OF_KEY) for key in written)
+    ):
         return _KIND_OF_KEY[key].model_validate(written)
     raise ValueError(
         f"expected `{Range.example}`, a list of values, or a constant; "

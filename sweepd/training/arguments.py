@@ -12,6 +12,7 @@ from sweepd.errors import InputError
 
 def check_arguments(
     model: object,
+    loss: object,
     *,
     counts: Mapping[str, Any],
     amounts: Mapping[str, Any],
@@ -22,6 +23,8 @@ def check_arguments(
         raise InputError(f"`model` must be a torch.nn.Module, not {type(model).__name__}.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("The model has no trainable parameters; check `requires_grad`.")
+    if isinstance(loss, nn.modules.loss._Loss) or getattr(loss, "__module__", None) == "torch.nn.functional":
+        raise InputError("`loss` is called as `loss(model, batch)`; wrap it: `lambda m, b: criterion(m(b[0]), b[1])`.")
     for name, count in {**counts, "validate_every": 1 if validate_every is None else validate_every}.items():
         if not (_is(count, Integral) and count >= 1):
             raise InputError(f"`{name}` must be a whole number, 1 or more, not {count!r}.")

@@ -24,7 +24,7 @@ class Batches:
         name: str = "data",
         no_lone_sample: bool = False,
     ) -> None:
-        self._data = _as_dataset(data, name)
+        self._data = _as_dataset(tuple(data) if _is_list_of_columns(data) and not collate else data, name)
         self._batch_size = batch_size
         self._device = device
         self._collate = collate
@@ -63,6 +63,13 @@ class Batches:
         fetch_many = getattr(self._data, "__getitems__", None)
         samples = fetch_many(indices) if fetch_many else [self._data[index] for index in indices]
         return (self._collate or default_collate)(samples)
+
+
+def _is_list_of_columns(data: Any) -> bool:
+    """`[x, y]` could be two samples, unless their shapes differ and only their lengths agree."""
+    if not (isinstance(data, list) and all(getattr(item, "ndim", 0) for item in data)):
+        return False
+    return len({len(item) for item in data}) == 1 and len({item.shape for item in data}) > 1
 
 
 def _as_dataset(data: Any, name: str) -> Any:

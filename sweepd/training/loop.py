@@ -65,6 +65,7 @@ def fit(
     """
     check_arguments(
         model,
+        loss,
         counts={"epochs": epochs, "batch_size": batch_size, "accumulation_steps": accumulation_steps},
         amounts={"lr": lr, "weight_decay": weight_decay, "warmup": warmup},
         validate_every=validate_every,

@@ -70,7 +70,9 @@ def outcome_of_error(error: BaseException, task: Task | None) -> Outcome:
     for sign, advice in _CRASH_ADVICE.items():
         if any(re.search(sign, _text(cause)) for cause in causes(error)):
             return Outcome(state="crashed", reason=f"{what}; {advice}.")
-    return Outcome(state="failed", reason=f"{what}; {_advice(error, task)}." if task else what)
+    return Outcome(
+        state="failed", reason=what if task is None or what.endswith("?") else f"{what}; {_advice(error, task)}."
+    )
 
 
 def _text(error: BaseException) -> str:

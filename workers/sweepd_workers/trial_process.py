@@ -14,7 +14,6 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from types import TracebackType
 from typing import NoReturn
 
 import threadpoolctl
@@ -56,9 +55,11 @@ def _run(job: Job, job_file: int, channel: int) -> NoReturn:
     try:
         link.stop(_train(job, job.task, link) if job.task else _prove_device(job.device))
     except BaseException as error:
-        if not isinstance(error, SystemExit) and not (isinstance(error, TrialStopped) and link.stopped()):
-            traceback.print_exception(type(error), error, _from_user_code(error))
-        link.stop(outcome_of_error(error, job.task))
+        outcome = outcome_of_error(error, job.task)
+        was_stopped = isinstance(error, TrialStopped) and link.stopped()
+        if not (was_stopped or isinstance(error, SystemExit) or outcome.state == "nan"):
+            _print_traceback(error, job.task)
+        link.stop(outcome)
     _exit()
 
 
@@ -100,12 +101,13 @@ def _train(job: Job, task: Task, link: WorkerLink) -> Outcome:
     return outcome_of_return(returned, trial._params.unread)
 
 
-def _from_user_code(error: BaseException) -> TracebackType | None:
-    """The traceback without the worker's own frames, which would only be noise."""
+def _print_traceback(error: BaseException, task: Task | None) -> None:
+    """Without the worker's own frames or the temporary folder's name, which would only be noise."""
     frames = error.__traceback__
     while frames and Path(frames.tb_frame.f_code.co_filename).parent == Path(__file__).parent:
         frames = frames.tb_next
-    return frames
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    _unbuffered(2).write(text.replace(f'File "{task.working_folder}/', 'File "') if task else text)
 
 
 def _exit() -> NoReturn:

@@ -1,6 +1,7 @@
 """What the holder of a trial may write: reports while it runs, and one result."""
 
 import math
+from collections.abc import Collection
 
 from sweepd.errors import Refused
 from sweepd.protocol import Batch, EndState, Finish, Outcome, Receipt, Verdict
@@ -125,14 +126,17 @@ def _final_state(metric: str, trial: TrialRow, outcome: Outcome) -> tuple[EndSta
         return outcome.state, outcome.reason or "Its worker gave no reason; read its log."
     value = trial.metrics.get(metric) if outcome.value is None else outcome.value
     if value is None:
-        if not trial.metrics:
-            return (
-                "failed",
-                f"It never reported `{metric}`; call `trial.report` with it, or return the value.",
-            )
-        reported = shortened(listed(f"`{name}`" for name in sorted(trial.metrics)), 300)
-        fix = did_you_mean(metric, trial.metrics).rstrip(".") or "; set `metric` to one of those."
-        return "failed", f"It never reported `{metric}`, only {reported}{fix}"
+        return "failed", _never_reported(metric, trial.metrics)
     if not math.isfinite(value):
         return "nan", non_finite_reason(metric, value, "at the end")
     return "completed", None
+
+
+def _never_reported(metric: str, names: Collection[str]) -> str:
+    if not names:
+        return f"It never reported `{metric}`; call `trial.report` with it, or return it as a plain number."
+    reported = shortened(listed(f"`{name}`" for name in sorted(names)), 300)
+    if metric.startswith("val_") and set(names) - {"skipped_updates"} == {"loss", "grad_norm", "lr"}:
+        return f"It never reported `{metric}`, only {reported}; pass `val_data` to `trial.fit`."
+    fix = did_you_mean(metric, names).rstrip(".") or "; set `metric` to one of those."
+    return f"It never reported `{metric}`, only {reported}{fix}"

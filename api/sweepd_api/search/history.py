@@ -6,6 +6,9 @@ from typing import Any, Protocol
 
 class PastTrial(Protocol):
     @property
+    def number(self) -> int: ...
+
+    @property
     def state(self) -> str: ...
 
     @property

@@ -113,9 +113,10 @@ def _frozen(
 
 def _outranked(metric: Metric, shares: Sequence[float], own: Sequence[float], rivals: Sequence[PastTrial]) -> str:
     rung = len(own) - 1
-    theirs = [trial.rungs[rung] for trial in rivals if len(trial.rungs) > rung]
-    ahead = sum(metric.cost(value) < metric.cost(own[rung]) for value in theirs)
+    theirs = {trial.number: trial.rungs[rung] for trial in rivals if len(trial.rungs) > rung}
+    ahead = sum(metric.cost(value) < metric.cost(own[rung]) for value in theirs.values())
+    leader = min(theirs, key=lambda number: metric.cost(theirs[number]))
     return (
         f"At {shares[rung]:.0%} of training its `{metric.name}` of {own[rung]:.4g} ranked {ahead + 1} of "
-        f"{len(theirs) + 1}; try settings nearer the leader's, which had {min(theirs, key=metric.cost):.4g}."
+        f"{len(theirs) + 1}; try settings nearer those of trial {leader}, which had {theirs[leader]:.4g}."
     )
