@@ -89,6 +89,8 @@ def race(database, barrier, results):
     barrier.wait()
     while assignment := claim(store).assignment:
         taken.append((assignment.number, assignment.params["x"]))
+        if len(taken) == 1:
+            barrier.wait()  # so that no process can win the whole race alone
         writes.finish(store, Finish(token=assignment.token, sequence=1, outcome=Outcome(state="completed", value=1)))
     results.put(taken)
 
@@ -112,7 +114,7 @@ def test_eight_racing_processes_never_share_a_trial_and_run_each_cell_once(store
     sweep = submit(store, 120, search="grid")
     taken = in_processes(8, race, database)
     assert sorted(pair for own in taken for pair in own) == [(n, n) for n in range(120)]
-    assert sum(map(bool, taken)) > 1
+    assert all(taken)
     info = sweeps.read(store, sweep)
     assert (info.state, info.counts) == ("finished", {"completed": 120})
 
