@@ -1,5 +1,6 @@
 """The package as others get it: a wheel, a git URL and the compose file."""
 
+import importlib.metadata
 import json
 import re
 import shutil
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import tomllib
 
 import pytest
 import yaml
@@ -59,6 +61,18 @@ def test_an_installed_copy_runs_the_example_and_shows_it(form, repository, tmp_p
         assert result["best"]["value"] >= 0.95
         page.goto(f"{machine.serve().link}&sweep={result['id']}")
         expect(page.get_by_role("img", name="loss: 30 curves")).to_be_visible()
+
+
+def test_whatever_the_package_or_its_example_imports_is_a_requirement():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    required = {re.match(r"[\w-]+", line)[0] for line in project["dependencies"]} | {"pydantic_core"}
+    folders = ["sweepd", "api", "workers", "migrations", "examples"]
+    source = "\n".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.py"))
+    imported = set(re.findall(r"^ *(?:import|from) (\w+)(?=[\w.]*(?: import | as |$))", source, re.MULTILINE))
+    outside = {name for name in imported - sys.stdlib_module_names if not name.startswith("sweepd")}
+    providers = importlib.metadata.packages_distributions()
+    assert {"sklearn", "torch"} < outside
+    assert [name for name in outside if providers[name][0].lower() not in required] == []
 
 
 def compose(*flags):
