@@ -9,8 +9,7 @@ from sweepd.protocol import Curve, Page, SweepInfo, TrialInfo
 from sweepd.spec import SweepSpec
 from sweepd.spec.mistakes import got
 from sweepd.text import counted
-from sweepd_api.errors import no_such_sweep
-from sweepd_api.store import FileStore, Store, SweepRow, Transaction, TrialRow
+from sweepd_api.store import FileStore, Store, Transaction, TrialRow
 from sweepd_api.summaries import drawn_curve, sweep_info, trial_info
 
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz23456789"  # none that look like another
@@ -35,7 +34,7 @@ def submit(store: Store, files: FileStore, spec: SweepSpec, source: str | None) 
 
 def read(store: Store, sweep_id: str) -> SweepInfo:
     with store.read() as tx:
-        return sweep_info(tx, _sweep(tx, sweep_id))
+        return sweep_info(tx, tx.sweeps.get(sweep_id))
 
 
 def newest(store: Store, after: int | None, limit: int, name: str | None, source: str | None) -> Page[SweepInfo]:
@@ -48,14 +47,14 @@ def trials(
     store: Store, sweep_id: str, states: Collection[str] | None, after: int | None, limit: int
 ) -> Page[TrialInfo]:
     with store.read() as tx:
-        sweep = _sweep(tx, sweep_id)
+        sweep = tx.sweeps.get(sweep_id)
         rows = tx.trials.of(sweep_id, states=states, after=after, limit=limit + 1)
     return _page(rows, limit, lambda row: row.number, lambda row: trial_info(sweep, row))
 
 
 def trial(store: Store, sweep_id: str, number: int) -> TrialInfo:
     with store.read() as tx:
-        return trial_info(_sweep(tx, sweep_id), _trial(tx, sweep_id, number))
+        return trial_info(tx.sweeps.get(sweep_id), _trial(tx, sweep_id, number))
 
 
 def curve(
@@ -68,7 +67,7 @@ def curve(
 
 def drawn_curves(store: Store, sweep_id: str, name: str, numbers: Collection[int]) -> list[Curve]:
     with store.read() as tx:
-        sweep = _sweep(tx, sweep_id)
+        sweep = tx.sweeps.get(sweep_id)
         return [drawn_curve(sweep, row, tx.curves.of(row, name)) for row in tx.trials.of(sweep_id, numbers=numbers)]
 
 
@@ -83,15 +82,8 @@ def _page(rows: Sequence[Row], limit: int, cursor: Callable[[Row], int], item: C
     return Page(items=[item(row) for row in rows[:limit]], next=cursor(rows[limit - 1]) if len(rows) > limit else None)
 
 
-def _sweep(tx: Transaction, sweep_id: str) -> SweepRow:
-    sweep = tx.sweeps.find(sweep_id)
-    if sweep is None:
-        raise no_such_sweep(sweep_id)
-    return sweep
-
-
 def _trial(tx: Transaction, sweep_id: str, number: int) -> TrialRow:
     for row in tx.trials.of(sweep_id, numbers=[number]):
         return row
-    count = sum(tx.trials.counts(_sweep(tx, sweep_id).id).values())
+    count = sum(tx.trials.counts(tx.sweeps.get(sweep_id).id).values())
     raise Refused(f"Sweep {sweep_id} has no trial {number}; it has {counted(count, 'trial')}, numbered from 0.", 404)

@@ -8,7 +8,6 @@ from typing import Any
 from sweepd.errors import Refused
 from sweepd.protocol import Assignment, Claim, ClaimRequest, Rules
 from sweepd_api import search
-from sweepd_api.errors import no_such_sweep
 from sweepd_api.queue.transitions import end_sweep
 from sweepd_api.store import FileStore, Store, SweepRow, Transaction, TrialRow
 
@@ -24,9 +23,8 @@ class _Outdated(Exception):
 
 def claim(store: Store, files: FileStore, request: ClaimRequest, lease: float) -> Claim:
     with store.read() as tx:
-        if request.sweep and tx.sweeps.find(request.sweep) is None:
-            raise no_such_sweep(request.sweep)
-        running = [sweep for sweep in tx.sweeps.running() if request.sweep in (None, sweep.id)]
+        wanted = [tx.sweeps.get(request.sweep)] if request.sweep else tx.sweeps.running()
+        running = [sweep for sweep in wanted if sweep.state == "running"]
         if assignment := _repeated(tx, request, lease):
             return Claim(assignment=assignment, idle=False)
     # Another server on this database may keep its files elsewhere. Its sweeps' trials could only fail here.
@@ -34,25 +32,24 @@ def claim(store: Store, files: FileStore, request: ClaimRequest, lease: float) -
     if request.sweep and running and not candidates:
         raise Refused(f"This server lacks the code of sweep {request.sweep}; check its SWEEPD_FILES.", 409)
     for sweep in candidates:
-        if assignment := _claim_from(store, sweep.id, request, lease):
+        if assignment := _claim_from(store, sweep, request, lease):
             return Claim(assignment=assignment, idle=False)
     return Claim(assignment=None, idle=not candidates)
 
 
-def _claim_from(store: Store, sweep_id: str, request: ClaimRequest, lease: float) -> Assignment | None:
+def _claim_from(store: Store, sweep: SweepRow, request: ClaimRequest, lease: float) -> Assignment | None:
     while True:  # each further round means that some other claim succeeded
         with _taking_turns:
             with store.read() as tx:
-                sweep = tx.sweeps.get(sweep_id)
-                counts = tx.trials.counts(sweep_id)
+                counts = tx.trials.counts(sweep.id)
                 needs_new = not counts.get("queued")
                 if needs_new and sum(counts.values()) >= sweep.spec.max_trials:
                     return None
-                past = tx.trials.of(sweep_id) if needs_new else []
+                past = tx.trials.of(sweep.id) if needs_new else []
             params = _suggest(store, sweep, past) if needs_new else None
             try:
                 with store.write() as tx:
-                    return _take(tx, sweep_id, request, lease, len(past), params)
+                    return _take(tx, sweep.id, request, lease, len(past), params)
             except _Outdated:
                 continue
 

@@ -2,7 +2,6 @@
 
 from sweepd.errors import Refused
 from sweepd.protocol import END_STATES, EndState, SweepState
-from sweepd_api.errors import no_such_sweep
 from sweepd_api.store import AttemptRow, Store, SweepRow, Transaction
 from sweepd_api.store.attempts import Ending
 from sweepd_api.store.trials import NOTHING_REPORTED
@@ -12,7 +11,7 @@ MAX_LOST_WORKERS = 3
 
 def cancel(store: Store, sweep_id: str) -> None:
     with store.write() as tx:
-        sweep = _lock(tx, sweep_id)
+        sweep = tx.sweeps.get(sweep_id, lock=True)
         if sweep.state != "cancelled":
             _require_unended(sweep, "cancelled")
             end_sweep(tx, sweep, "cancelled")
@@ -21,7 +20,7 @@ def cancel(store: Store, sweep_id: str) -> None:
 def set_paused(store: Store, sweep_id: str, paused: bool) -> None:
     """A paused sweep hands out no trials; those that are running go on."""
     with store.write() as tx:
-        _require_unended(_lock(tx, sweep_id), "paused" if paused else "resumed")
+        _require_unended(tx.sweeps.get(sweep_id, lock=True), "paused" if paused else "resumed")
         tx.sweeps.update(sweep_id, state="paused" if paused else "running")
 
 
@@ -82,13 +81,6 @@ def _expire(tx: Transaction, sweep: SweepRow, attempt: AttemptRow) -> None:
     else:
         reason = f"Its worker vanished {MAX_LOST_WORKERS} times, last {attempt.worker}; check that machine."
         end_trial(tx, sweep, attempt.trial_id, "lost", reason)
-
-
-def _lock(tx: Transaction, sweep_id: str) -> SweepRow:
-    sweep = tx.sweeps.find(sweep_id, lock=True)
-    if sweep is None:
-        raise no_such_sweep(sweep_id)
-    return sweep
 
 
 def _require_unended(sweep: SweepRow, wish: str) -> None:

@@ -5,8 +5,10 @@ from typing import Any
 
 from sqlalchemy import Connection, RowMapping, insert, select, update
 
+from sweepd.errors import Refused
 from sweepd.protocol import SweepState
 from sweepd.spec import SweepSpec
+from sweepd.text import shortened
 from sweepd_api.store.schema import sweeps
 
 
@@ -39,17 +41,12 @@ class Sweeps:
         statement = insert(sweeps).values(**values, state="running", created_at=now).returning(sweeps)
         return _row(self.connection.execute(statement).mappings().one())
 
-    def find(self, sweep_id: str, *, lock: bool = False) -> SweepRow | None:
+    def get(self, sweep_id: str, *, lock: bool = False) -> SweepRow:
         query = select(sweeps).where(sweeps.c.id == sweep_id)
         row = self.connection.execute(query.with_for_update(key_share=True) if lock else query).mappings().first()
-        return _row(row) if row else None
-
-    def get(self, sweep_id: str, *, lock: bool = False) -> SweepRow:
-        """A sweep that another row refers to."""
-        sweep = self.find(sweep_id, lock=lock)
-        if sweep is None:
-            raise LookupError(sweep_id)
-        return sweep
+        if row is None:
+            raise Refused(f"There is no sweep `{shortened(sweep_id, 60)}`; `sweepd status` lists them.", 404)
+        return _row(row)
 
     def newest(self, *, before: int | None, limit: int, name: str | None, source: str | None) -> list[SweepRow]:
         query = select(sweeps).order_by(sweeps.c.serial.desc()).limit(limit)
