@@ -23,7 +23,7 @@ _CRASH_ADVICE = {
     r"DataLoader worker \(pid": "try `num_workers=0` to see why, and check shared memory (`shm_size`)",
 }
 _NOT_FOUND = re.compile(r"not found|no such|not exist|no module|find any|cannot find|can't find", re.IGNORECASE)
-_SIGNAL_ADVICE = {
+_SIGNAL_ADVICE: dict[int, str] = {
     signal.SIGKILL: "this is usually the kernel running out of memory, so try a smaller batch or fewer workers",
     signal.SIGBUS: "shared memory may be full, so use fewer loader workers or raise `shm_size`",
     signal.SIGSEGV: "a native library crashed, and the log shows where Python stood",
@@ -50,10 +50,10 @@ def outcome_of_exit(exit_code: int | None) -> Outcome:
     if exit_code == 0:
         return Outcome(state="completed")
     if exit_code > 0:
-        return Outcome(state="failed", reason=f"It exited with status {exit_code}; read its log.")
+        return _exited_with(exit_code)
     number = -exit_code
     name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
-    advice = next((text for known, text in _SIGNAL_ADVICE.items() if known == number), "read its log")
+    advice = _SIGNAL_ADVICE.get(number, "read its log")
     return Outcome(state="crashed", reason=f"Killed by {name} ({signal.strsignal(number)}); {advice}.")
 
 
@@ -63,7 +63,7 @@ def outcome_of_error(error: BaseException, task: Task | None) -> Outcome:
     if reason := out_of_memory_reason(error):
         return Outcome(state="oom", reason=reason)
     if isinstance(error, SystemExit) and isinstance(error.code, int):
-        return Outcome(state="failed", reason=f"It exited with status {error.code}; read its log.")
+        return _exited_with(error.code)
     if isinstance(error, SweepdError):
         return Outcome(state="failed", reason=_line(error))
     what = f"{type(error).__name__}{_place(error, task)}: {_line(error).rstrip('.')}".removesuffix(": ")
@@ -73,6 +73,10 @@ def outcome_of_error(error: BaseException, task: Task | None) -> Outcome:
     return Outcome(
         state="failed", reason=what if task is None or what.endswith("?") else f"{what}; {_advice(error, task)}."
     )
+
+
+def _exited_with(status: int) -> Outcome:
+    return Outcome(state="failed", reason=f"It exited with status {status}; read its log.")
 
 
 def _text(error: BaseException) -> str:
