@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo lint test test-all screenshot
+.PHONY: install demo lint test test-all bench screenshot
 
 install: .venv/.installed
 
@@ -12,6 +12,10 @@ install: .venv/.installed
 	$(PYTHON) -m venv .venv
 	@echo "Installing sweepd and PyTorch into .venv; this takes a few minutes, once."
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+.venv/.frameworks: .venv/.installed benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements.txt
 	@touch $@
 
 demo: install
@@ -24,10 +28,13 @@ lint: install
 	$(BIN)/lint-imports
 
 test: install
-	$(PYTEST) -m 'not deployment'
+	$(PYTEST) -m 'not (deployment or frameworks)'
 
-test-all: lint test
-	$(PYTEST) -m deployment
+test-all: lint test .venv/.frameworks
+	$(PYTEST) -m 'deployment or frameworks'
+
+bench: .venv/.frameworks
+	$(BIN)/python benchmarks/training_loop.py
 
 screenshot: install
 	$(BIN)/python docs/screenshot.py

@@ -11,6 +11,7 @@ from pydantic import PrivateAttr
 
 from sweepd.connection import Connection
 from sweepd.errors import InputError, Refused, SweepdError, Unavailable
+from sweepd.findings import LayerSample
 from sweepd.protocol import CodeReceipt, Page, SweepInfo, TrialInfo, TrialState
 from sweepd.settings import Settings
 from sweepd.spec.load import LoadedSweep, Source, load_sweep
@@ -173,7 +174,7 @@ class Sweep:
 
 
 class TrialResult(TrialInfo):
-    """A trial as it stood when it was read: `number`, `state`, `params`, `value`, `reason`, `attempts`..."""
+    """A trial as it stood when it was read: `number`, `state`, `params`, `value`, `reason`, `diagnosis`..."""
 
     _sweep: Sweep = PrivateAttr()
 
@@ -187,6 +188,10 @@ class TrialResult(TrialInfo):
         """Every `(step, value)` reported under `name`; by default, the sweep's metric."""
         name = name or self._sweep._info.spec.metric.name
         return list(self._sweep._connection.pages(Page[tuple[int, float]], f"{self._path}/curve", name=name))
+
+    def layers(self) -> list[LayerSample]:
+        """Each layer's `grad_norm` and `update_ratio`, at some of the updates of `trial.fit`."""
+        return list(self._sweep._connection.pages(Page[LayerSample], f"{self._path}/layers"))
 
     def log(self) -> str:
         """What the trial printed, with its traceback if it raised."""

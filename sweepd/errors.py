@@ -37,7 +37,7 @@ class Unavailable(SweepdError):
 
 
 class TrainingError(SweepdError):
-    """`fit` cannot go on. `state` is `nan`, `diverged` or `oom`; `diagnosis` holds the evidence."""
+    """`fit` cannot go on. `state` is `nan`, `diverged`, `oom` or `crashed`; `diagnosis` has the cause."""
 
     def __init__(self, reason: str, state: str = "failed", diagnosis: dict[str, Any] | None = None) -> None:
         super().__init__(reason)

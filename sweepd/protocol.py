@@ -5,10 +5,12 @@ from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from sweepd.findings import Evidence, Findings, Note, Split
 from sweepd.spec import Metric, SweepSpec
 from sweepd.text import storable
 
 MAX_REPORTS_PER_BATCH = 2_000
+MAX_FINDINGS_PER_BATCH = 10
 MAX_LOG_PER_BATCH = 250_000  # characters
 
 SweepState = Literal["running", "paused", "finished", "failed", "cancelled"]
@@ -42,12 +44,20 @@ class TrialInfo(Message):
     params: dict[str, Any]
     value: float | None = Field(description="The sweep's metric; final only once the trial has completed.")
     reason: str | None
+    diagnosis: dict[str, Any] | None = Field(description="Its `cause` of death, `advice`, and the evidence.")
+    notes: list[Note]
+    split: Split | None = Field(description="What ran, if its batches had to be cut to fit in memory.")
     attempts: int
     progress: float | None = Field(description="The share of a full training done, where that is known.")
     metrics: dict[str, float] = Field(description="The latest value of everything that was reported.")
     worker: str | None
     started_at: datetime
     ended_at: datetime | None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The parameters as they ran: with the split, if there was one."""
+        return self.params | (self.split.model_dump() if self.split else {})
 
 
 class SweepInfo(Message):
@@ -139,6 +149,7 @@ class Batch(Write):
 
     reports: list[Report] = Field([], max_length=MAX_REPORTS_PER_BATCH)
     log: Annotated[str, Field(max_length=MAX_LOG_PER_BATCH), _STORABLE] = ""
+    findings: list[Findings] = Field([], max_length=MAX_FINDINGS_PER_BATCH)
     verdict_due: bool = False
 
 
@@ -154,6 +165,7 @@ class Receipt(Message):
 class Outcome(Message):
     state: Literal["completed", "pruned", "diverged", "nan", "oom", "crashed", "failed"]
     reason: Annotated[str, Field(max_length=2_000), _STORABLE] | None = None
+    diagnosis: Evidence | None = None
     value: float | None = Field(None, description="The number that the training function returned.")
     unread: list[Label] = Field([], description="The parameters that the code never looked at.")
 

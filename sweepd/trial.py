@@ -2,11 +2,14 @@
 
 import math
 import operator
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from sweepd.errors import InputError, TrialStopped
+from sweepd.findings import Diagnosis, Findings
+from sweepd.memory import MemoryLog
 from sweepd.protocol import Assignment, Outcome, Report
 from sweepd.spec.model import MAX_NAME_LENGTH
 from sweepd.tracked_params import TrackedParams
@@ -15,10 +18,11 @@ from sweepd.watch import Watch
 if TYPE_CHECKING:
     import torch
 
-    from sweepd.training.journal import History
+    from sweepd.training.history import History
     from sweepd.training.losses import LossFunction
 
 MAX_METRIC_NAMES = 1_000
+MEMORY_SECONDS = 30  # the longest gap in the memory curves of a trial that is making steps
 FIT_PARAMETERS = (
     "lr",
     "batch_size",
@@ -38,11 +42,13 @@ class Link(Protocol):
     def send(self, report: Report, *, verdict_due: bool) -> None:
         """Queue a report. When a verdict is due, wait a little for it."""
 
+    def tell(self, findings: Findings) -> None: ...
+
     def stopped(self) -> Outcome | None:
         """Why the trial must stop, if it must. Never waits."""
 
     def stop(self, outcome: Outcome) -> None:
-        """The trial has found that it must stop."""
+        """The trial has found that it must stop. Its first outcome stands, but a later one may add the diagnosis."""
 
 
 class Trial:
@@ -56,7 +62,9 @@ class Trial:
         dir: a folder of its own for outputs, which outlives it.
     """
 
-    def __init__(self, assignment: Assignment, link: Link, device: "torch.device", folder: Path) -> None:
+    def __init__(
+        self, assignment: Assignment, link: Link, device: "torch.device", folder: Path, memory: MemoryLog
+    ) -> None:
         self._params = TrackedParams(assignment.params)
         self.params: dict[str, Any] = self._params
         self.number = assignment.number
@@ -66,6 +74,8 @@ class Trial:
         self._rules = assignment.rules
         self._link = link
         self._watch = Watch(assignment.rules)
+        self._memory = memory
+        self._memory_due = math.inf
         self._last_steps: dict[str, int] = {}
         self._position = 0.0
         self._length: int | None = None
@@ -82,7 +92,9 @@ class Trial:
         figures = {name: _as_float(name, value) for name, value in {**(values or {}), **named}.items()}
         if self._length is None:
             self._advance_by(figures)
-        self._record(figures, None if step is None else _whole_number("step", step, least=0))
+        report = self._make_report(figures, None if step is None else _whole_number("step", step, least=0))
+        self._count_step("report")
+        self._send(report, self._watch.non_finite(report))
 
     def steps(self, count: int, *, keep: Sequence[Any] | None = None) -> Iterator[int]:
         """Count like `range(count)`, and tell the sweep that this is a full training.
@@ -104,7 +116,13 @@ class Trial:
         """`sweepd.fit`, with the swept `lr`, `batch_size` and so on filled in, and its figures reported."""
         from sweepd.training import fit
 
-        options = {"seed": self.seed, "device": self.device, **self._swept_options(options), **options}
+        options = {
+            "seed": self.seed,
+            "device": self.device,
+            "progress": False,
+            **self._swept_options(options),
+            **options,
+        }
         return fit(model, data, loss, **options, _listener=_FitListener(self))
 
     def _swept_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,7 +147,15 @@ class Trial:
         for step in range(count):
             self._obey_stop()
             self._position = step + 1
+            self._count_step("step")
             yield step
+
+    def _count_step(self, kind: str) -> None:
+        """Reports memory now and then. The worker calls this at each step of any optimizer."""
+        if self._memory.count(kind) or time.monotonic() > self._memory_due:
+            self._memory_due = time.monotonic() + MEMORY_SECONDS
+            values = {name: (self._memory.steps, value) for name, value in self._memory.figures().items()}
+            self._link.send(Report(values=values, position=self._position, length=self._length), verdict_due=False)
 
     def _advance_by(self, figures: Mapping[str, float]) -> None:
         if 0 <= figures.get("epoch", math.nan) < 1e30:
@@ -139,7 +165,7 @@ class Trial:
         elif self._rules.metric.name in figures and self._epoch_offset is None:
             self._position += 1
 
-    def _record(self, figures: Mapping[str, float], step: int | None) -> None:
+    def _make_report(self, figures: Mapping[str, float], step: int | None) -> Report:
         self._obey_stop()
         if len(self._last_steps) + sum(name not in self._last_steps for name in figures) > MAX_METRIC_NAMES:
             raise InputError(f"A trial may report {MAX_METRIC_NAMES:,} names; keep the step out of the name.")
@@ -147,8 +173,9 @@ class Trial:
         for name in figures:
             self._last_steps[name] = max(current, self._last_steps.get(name, -1) + 1) if step is None else step
         values = {name: (self._last_steps[name], value) for name, value in figures.items()}
-        report = Report(values=values, position=self._position, length=self._length)
-        non_finite = self._watch.non_finite(report)
+        return Report(values=values, position=self._position, length=self._length)
+
+    def _send(self, report: Report, non_finite: Outcome | None) -> None:
         self._link.send(report, verdict_due=not non_finite and self._watch.verdict_due(report))
         if non_finite:
             self._link.stop(non_finite)
@@ -167,12 +194,26 @@ class _FitListener:
         self.rungs: Sequence[float] = trial._rules.rungs
         self.metric: str | None = trial._rules.metric.name
 
-    def begin(self, total_samples: int) -> None:
-        self._trial._declare_length(total_samples)
+    def begin(self, length: int) -> None:
+        self._trial._declare_length(length)
 
-    def hear(self, figures: Mapping[str, float], update: int, samples: int) -> None:
-        self._trial._position = samples
-        self._trial._record(figures, update)
+    def hear(self, figures: Mapping[str, float], update: int, position: int) -> None:
+        self._trial._position = position
+        report = self._trial._make_report(figures, update)
+        if math.isfinite(figures.get(self._trial._rules.metric.name, 0)):
+            self._trial._send(report, None)
+        else:  # `fit` ends the trial itself, with a diagnosis
+            self._trial._link.send(report, verdict_due=False)
+
+    def learn(self, findings: Findings) -> None:
+        self._trial._link.tell(findings)
+
+    def divergence(self) -> str | None:
+        outcome = self._trial._link.stopped()
+        return outcome.reason if outcome and outcome.state == "diverged" else None
+
+    def explain(self, diagnosis: Diagnosis) -> None:
+        self._trial._link.stop(Outcome(state="diverged", reason=diagnosis.reason, diagnosis=diagnosis.as_dict()))
 
 
 def _as_float(name: object, value: Any) -> float:

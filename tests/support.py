@@ -112,14 +112,14 @@ class Machine:
     def token(self):
         return (self.home / "token").read_text().strip()
 
-    def run(self, *arguments, status=0, env=None, cwd=None):
+    def run(self, *arguments, status=0, env=None, cwd=None, timeout=200):
         done = subprocess.run(
             [self._program, *map(str, arguments)],
             env=self.env | (env or {}),
             cwd=cwd or self._folder,
             capture_output=True,
             text=True,
-            timeout=200,
+            timeout=timeout,
             check=False,
         )
         assert done.returncode == status, done.stdout + done.stderr

@@ -9,54 +9,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-import sweepd
 from sweepd import SweepdError, TrainingError
-from sweepd.training.devices import to_device
+from sweepd.training.data.structure import to_device
+from training import assert_same_weights, fit, mse, network, plain_loop, samples, weighted
 
-
-def network(*middle):
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(3, 5), *middle, nn.Tanh(), nn.Linear(5, 1)).double()
-
-
-def samples(count):
-    generator = torch.Generator().manual_seed(1)
-    return tuple(torch.randn(count, width, dtype=torch.float64, generator=generator) for width in (3, 1))
-
-
-def mse(model, batch):
-    return F.mse_loss(model(batch[0]), batch[1])
-
-
-def weighted(model, batch):
-    x, y, weights = batch
-    return ((model(x) - y).square().squeeze(1) * weights).sum() / weights.sum(), weights.sum()
-
-
-def fit(*arguments, **options):
-    return sweepd.fit(*arguments, device="cpu", **options)
-
-
-def plain_loop(model, data, loss, optimizer, size, epochs, clip_norm=None):
-    for _ in range(epochs):
-        for batch in zip(*(column.split(size) for column in data), strict=True):
-            value = loss(model, batch)
-            value = value[0] if isinstance(value, tuple) else value
-            if value.isfinite():
-                optimizer.zero_grad()
-                value.backward()
-                if clip_norm:
-                    nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
-                optimizer.step()
-
-
-def assert_same_weights(first, second, tolerance=1e-10):
-    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=tolerance)
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 @pytest.mark.parametrize("clip_norm", [None, 0.05])
@@ -79,28 +39,6 @@ def test_22_samples_at_batch_4_and_accumulation_4_are_plain_batches_of_16_and_6(
     plain_loop(theirs, data, mse, optimizer(theirs.parameters(), **options), 16, 2, clip_norm)
     assert_same_weights(ours, theirs)
     assert not torch.equal(ours[0].weight, network()[0].weight)
-
-
-@given(st.lists(st.integers(0, 9), min_size=1, max_size=30), st.integers(1, 7), st.integers(1, 5))
-def test_any_split_of_weighted_samples_gives_the_large_batch_weights(weights, batch_size, accumulation):
-    data, ours, theirs = (*samples(len(weights)), torch.tensor(weights)), network(), network()
-
-    def momentum(parameters, lr):
-        return torch.optim.SGD(parameters, lr, momentum=0.5)
-
-    fit(
-        ours,
-        data,
-        weighted,
-        batch_size=batch_size,
-        accumulation_steps=accumulation,
-        epochs=2,
-        shuffle=False,
-        optimizer=momentum,
-        lr=0.01,
-    )
-    plain_loop(theirs, data, weighted, momentum(theirs.parameters(), 0.01), batch_size * accumulation, 2)
-    assert_same_weights(ours, theirs)
 
 
 def test_shuffling_and_the_schedule_do_not_depend_on_the_split():
@@ -326,10 +264,29 @@ def test_accumulating_with_batch_norm_warns():
         ({"clip_norm": 0}, "for no clipping, use None"),
         ({"optimizer": "adamv"}, "did you mean"),
         ({"optimizer": torch.optim.SGD, "weight_decay": 0.1}, "set it inside your own function"),
-        ({"schedule": "plateau"}, "constant, linear or cosine"),
+        ({"schedule": "plateu"}, "did you mean `plateau`"),
+        ({"precision": "fp8"}, "fp32, bf16, fp16 or auto"),
+        ({"precision": "fp16", "on_nonfinite": "zero"}, "use bf16"),
+        ({"precision": "fp16", "model": network().half()}, "model.float()"),
+        ({"on_nonfinite": "ignore"}, "skip, zero or stop"),
+        ({"split_on_oom": "no"}, "True or False"),
+        ({"max_steps": 0}, "`max_steps` must be a whole number"),
+        ({"num_workers": -1}, "0 or more"),
+        ({"device": "gpu"}, '"cuda:0"'),
+        ({"freeze": "0.wieght"}, "did you mean `0.weight`"),
+        ({"freeze": "*"}, "leave something to train"),
+        ({"freeze": [nn.Tanh()]}, "patterns of names"),
+        ({"param_groups": [{"params": []}]}, "maps patterns to settings"),
+        ({"param_groups": {"0": {"rate": 1}}}, "lr, lr_scale or weight_decay"),
+        ({"optimizer": torch.optim.LBFGS}, "needs no closure"),
         ({"data": []}, "no samples"),
-        ({"data": DataLoader([1])}, "pass `loader.dataset`"),
-        ({"data": iter([1])}, "a length and an index"),
+        ({"data": iter([])}, "no samples"),
+        ({"data": 5}, "an iterable of samples"),
+        ({"data": [torch.ones(1), torch.ones(2), torch.ones(2)]}, "pass a `collate_fn`"),
+        ({"data": iter([1]), "epochs": 2}, "only once"),
+        ({"val_data": iter([1])}, "only once"),
+        ({"data": iter([1]), "schedule": "cosine"}, "pass `max_steps`"),
+        ({"data": DataLoader([1], batch_size=None), "batch_size": 8}, "cannot be applied to this DataLoader"),
         ({"data": (torch.ones(3), torch.ones(4))}, "lengths are [3, 4]"),
         ({"metrics": lambda model, batch: {}}, "pass that too"),
         ({"evaluate": lambda model: 0.5}, "must return a dict"),

@@ -1,5 +1,6 @@
 """What only a real card can show."""
 
+import itertools
 import os
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import sweepd
 from support import write_sweep
-from test_fit import assert_same_weights, fit, mse, network, samples
+from training import assert_same_weights, fit, mse, network, samples, weighted
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 
@@ -39,3 +40,42 @@ def test_fit_takes_the_gpu_and_trains_as_on_the_cpu():
     fit(on_cpu, samples(22), mse, **options)
     assert next(on_gpu.parameters()).is_cuda
     assert_same_weights(on_gpu.cpu(), on_cpu)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adam", "sgd", "lars"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_healthy_update_never_waits_for_the_gpu(optimizer, precision):
+    """Updates 17 to 31 lie between two readings, and include a sample of the layers."""
+    calls = itertools.count()
+
+    def loss(model, batch):
+        torch.cuda.set_sync_debug_mode("error" if 17 <= next(calls) // 2 + 1 <= 31 else "default")
+        return weighted(model, batch)
+
+    data = *(column.float() for column in samples(64 * 8)), torch.arange(64 * 8) % 3
+    options = {"batch_size": 4, "accumulation_steps": 2, "clip_norm": 1, "optimizer": optimizer}
+    try:
+        history = sweepd.fit(network(torch.nn.BatchNorm1d(5)).float(), data, loss, precision=precision, **options)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert history["lr"][-1][0] == 64
+
+
+def test_fit_recovers_from_a_full_card_and_names_a_bad_sample():
+    def wide():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(3, 2**16), torch.nn.Tanh(), torch.nn.Linear(2**16, 1)).double()
+
+    free, cut, (x, y) = wide(), wide(), samples(2_048)
+    options = {"batch_size": 1_024, "optimizer": "sgd", "lr": 1e-6}
+    sweepd.fit(free, (x, y), mse, **options)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(2**29 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        assert sweepd.fit(cut, (x, y), mse, **options).split
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_same_weights(cut, free)
+    x[7] = torch.nan
+    with pytest.raises(sweepd.TrainingError, match="sample 7 has NaN"):
+        sweepd.fit(network(), (x, y), mse, on_nonfinite="stop")

@@ -198,7 +198,7 @@ FATES = {
     "reports_a_lot": ("completed", None),
     "uses_processes": ("completed", None),
     "keeps_a_pool": ("completed", None),
-    "loses_a_loader": ("crashed", "DataLoader worker (pid"),
+    "loses_a_loader": ("crashed", "A DataLoader worker died"),
     "looks_again": ("completed", None),
 }
 

@@ -19,6 +19,7 @@ from sqlalchemy.exc import IntegrityError
 
 from sweepd import SweepSpec
 from sweepd.errors import InputError, Refused
+from sweepd.findings import Findings, LayerSample, Note, Split
 from sweepd.protocol import Batch, ClaimRequest, Finish, Outcome, Report
 from sweepd_api import search, sweeps
 from sweepd_api.queue import claims, transitions, writes
@@ -397,6 +398,23 @@ def test_the_database_itself_refuses_a_second_holder_or_a_death_without_a_reason
     ):
         with pytest.raises(IntegrityError), store.write() as tx:
             breach(tx, tx.trials.of(sweep)[0])
+
+
+def test_findings_are_merged_once_and_belong_to_the_latest_attempt(store):
+    sweep = submit(store)
+    first = Holder(store)
+    sample = LayerSample(update=1, grad_norm={"a\0": math.nan}, update_ratio={})
+    notes = [Note(kind="a", message=text, evidence={"x": math.inf, "\ud800": "\0"}) for text in ("old", "new")]
+    split = Split(batch_size=1, accumulation_steps=2)
+    first.report(findings=[Findings(notes=notes[:1], layers=sample, split=split), Findings(notes=notes[1:])])
+    writes.report(store, first.batch, LEASE)
+    trial = sweeps.trial(store, sweep, 0)
+    assert (trial.notes, trial.split, len(sweeps.layers(store, sweep, 0, None, 9).items)) == (notes[1:], split, 1)
+    first.finish(None)
+    Holder(store).finish("oom", reason="Full.", diagnosis={"cause": "leak", "rate": math.nan})
+    trial = sweeps.trial(store, sweep, 0)
+    assert (trial.notes, trial.split, sweeps.layers(store, sweep, 0, None, 9).items) == ([], None, [])
+    assert trial.diagnosis == {"cause": "leak", "rate": "NaN"}
 
 
 def test_the_migrations_build_the_schema_that_the_code_uses(store):

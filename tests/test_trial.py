@@ -10,18 +10,23 @@ from torch import nn
 
 from support import assignment
 from sweepd import SweepdError, Trial, TrialStopped
+from sweepd.memory import MemoryLog
 from sweepd.protocol import Outcome
 
 
 class RecordingLink:
     def __init__(self, verdict=None):
         self.reports, self.questions, self.outcome, self._verdict = [], [], None, verdict
+        self.findings, self.memory = [], []
 
     def send(self, report, *, verdict_due):
-        self.reports.append(report)
+        (self.memory if "host_memory_mib" in report.values else self.reports).append(report)
         if verdict_due:
             self.questions.append(report.position)
             self.outcome = self._verdict
+
+    def tell(self, findings):
+        self.findings.append(findings)
 
     def stopped(self):
         return self.outcome
@@ -35,7 +40,7 @@ class RecordingLink:
 
 def start(verdict=None, **fields):
     link = RecordingLink(verdict)
-    return Trial(assignment(**fields), link, torch.device("cpu"), Path()), link
+    return Trial(assignment(**fields), link, torch.device("cpu"), Path(), MemoryLog()), link
 
 
 def fit(trial, **options):

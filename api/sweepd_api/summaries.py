@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import groupby
 
+from sweepd.findings import Note, Split
 from sweepd.protocol import END_STATES, TRIAL_STATES, Curve, SweepInfo, TrialInfo, TrialState
 from sweepd.spec import Constant
 from sweepd.text import listed
@@ -40,6 +41,9 @@ def trial_info(sweep: SweepRow, trial: TrialRow) -> TrialInfo:
         params=trial.params,
         value=trial.value,
         reason=trial.reason,
+        diagnosis=trial.diagnosis,
+        notes=[Note(**note) for note in trial.notes or ()],
+        split=Split(**trial.split) if trial.split else None,
         attempts=trial.attempts,
         progress=_progress(sweep, trial),
         metrics=trial.metrics,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 from sweepd.errors import Refused
+from sweepd.findings import LayerSample
 from sweepd.protocol import Curve, Page, SweepInfo, TrialInfo
 from sweepd.spec import SweepSpec
 from sweepd.spec.mistakes import got
@@ -69,6 +70,12 @@ def drawn_curves(store: Store, sweep_id: str, name: str, numbers: Collection[int
     with store.read() as tx:
         sweep = tx.sweeps.get(sweep_id)
         return [drawn_curve(sweep, row, tx.curves.of(row, name)) for row in tx.trials.of(sweep_id, numbers=numbers)]
+
+
+def layers(store: Store, sweep_id: str, number: int, after: int | None, limit: int) -> Page[LayerSample]:
+    with store.read() as tx:
+        samples = tx.layers.of(_trial(tx, sweep_id, number), after=after, limit=limit + 1)
+    return _page(samples, limit, lambda sample: sample.update, lambda sample: sample)
 
 
 def log(store: Store, sweep_id: str, number: int, after: int | None, limit: int) -> Page[str]:

@@ -48,7 +48,8 @@ class TrialTable:
             if not self.one_line_each:
                 rest = zip(names[fitting:], cells[fitting:], strict=True)
                 settings = Text(", ").join(views.line(f"{name}=") + cell for name, cell in rest)
-                yield from _indented(widths[0], settings, Text() if inline else reason)
+                notes = (views.line(f"Note: {note.message}", "dim") for note in trial.notes)
+                yield from _indented(widths[0], settings, Text() if inline else reason, *notes)
 
     def _is_best(self, trial: TrialInfo) -> bool:
         return self.info.best is not None and self.info.best.number == trial.number
@@ -59,7 +60,7 @@ class TrialTable:
             views.state(trial.state),
             Text("" if trial.progress is None else f"{trial.progress:.0%}"),
             Text("" if trial.value is None else brief(trial.value)),
-            *(views.line(shortened(brief(trial.params[name]), 40)) for name in views.swept(self.info)),
+            *(views.line(views.setting(trial, name)) for name in views.swept(self.info)),
         ]
 
 

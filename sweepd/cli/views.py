@@ -76,6 +76,12 @@ def swept(info: SweepInfo) -> list[str]:
     return [name for name, parameter in info.spec.parameters.items() if not isinstance(parameter, Constant)]
 
 
+def setting(trial: TrialInfo, name: str) -> str:
+    """With what ran instead, if its batches were cut."""
+    asked, ran = trial.params[name], trial.settings[name]
+    return shortened(brief(asked) if asked == ran else f"{brief(asked)}→{brief(ran)}", 40)
+
+
 def warnings(texts: Iterable[str]) -> list[Text]:
     return [line(f"Warning: {text}", "yellow") for text in texts]
 
@@ -122,8 +128,10 @@ def sweep_table(infos: Sequence[SweepInfo]) -> RenderableType:
 
 def trial_line(info: SweepInfo, trial: TrialInfo) -> Text:
     value = "" if trial.value is None else f", {info.spec.metric.name} {brief(trial.value)}"
-    settings = ", ".join(f"{name}={shortened(brief(trial.params[name]), 40)}" for name in swept(info))
-    return line(f"trial {trial.number} {trial.state}{value} ({settings}){f': {trial.reason}' if trial.reason else ''}")
+    settings = ", ".join(f"{name}={setting(trial, name)}" for name in swept(info))
+    reason = f": {trial.reason}" if trial.reason else ""
+    notes = f" [notes: {', '.join(note.kind for note in trial.notes)}]" if trial.notes else ""
+    return line(f"trial {trial.number} {trial.state}{value} ({settings}){reason}{notes}")
 
 
 def best(info: SweepInfo, trial: TrialInfo, folder: Path) -> RenderableType:
@@ -131,10 +139,11 @@ def best(info: SweepInfo, trial: TrialInfo, folder: Path) -> RenderableType:
     scores = {info.spec.metric.name: trial.value}
     scores |= {name: value for name, value in trial.metrics.items() if name.startswith("val_") and name not in scores}
     figures = ", ".join(f"{name} {brief(value)}" for name, value in list(scores.items())[:4])
-    settings = yaml.safe_dump(trial.params, sort_keys=False, allow_unicode=True, width=10_000).splitlines()
+    settings = yaml.safe_dump(trial.settings, sort_keys=False, allow_unicode=True, width=10_000).splitlines()
     return Group(
         line(f"# Best: trial {trial.number}, {figures}", "bold green"),
         *([line(f"# Its files: {folder}", "dim")] if folder.is_dir() else []),
+        *(line(f"# Note: {note.message}", "yellow") for note in trial.notes),
         *map(line, settings),
     )
 
@@ -160,11 +169,12 @@ def summary(info: SweepInfo, trials: Sequence[TrialInfo], settings: Settings) ->
 
 
 def _by_cause(trials: Iterable[TrialInfo]) -> list[list[TrialInfo]]:
-    """The trials that died, grouped by reasons that differ only in their numbers; the largest group first."""
+    """The trials that died, grouped by cause, or by reasons that differ only in their numbers; the most first."""
     groups: defaultdict[tuple[str, str], list[TrialInfo]] = defaultdict(list)
     for trial in trials:
         if trial.state not in _UNREMARKABLE:
-            groups[trial.state, re.sub(r"-?\d[\d.,e+-]*", "", trial.reason or "")].append(trial)
+            cause = (trial.diagnosis or {}).get("cause") or re.sub(r"-?\d[\d.,e+-]*", "", trial.reason or "")
+            groups[trial.state, str(cause)].append(trial)
     return sorted(groups.values(), key=len, reverse=True)
 
 

@@ -1,45 +1,40 @@
-"""Where a training runs, how batches get there, and that device's random numbers."""
+"""Where a training runs, and how numbers come back from there."""
 
-import random
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import nn
 
+from sweepd.errors import InputError
 
-def default_device(model: nn.Module) -> torch.device:
+Scalar = float | torch.Tensor
+
+
+def choose_device(wanted: torch.device | str | None, model: nn.Module) -> torch.device:
     current = next(model.parameters()).device
-    return torch.device("cuda") if current.type == "cpu" and torch.cuda.is_available() else current
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    if hasattr(batch, "to"):
-        return batch.to(device)
-    if isinstance(batch, Mapping):
-        return {key: to_device(value, device) for key, value in batch.items()}
-    if isinstance(batch, list | tuple):
-        moved = [to_device(item, device) for item in batch]
-        return batch._make(moved) if hasattr(batch, "_make") else type(batch)(moved)
-    return batch
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed dropout and augmentation inside the block, and leave the random state outside it as it was."""
-    on_gpu = device.type == "cuda"
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=[device] if on_gpu else []):
-            random.seed(int(seed))
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
-            if on_gpu:
-                with torch.cuda.device(device):
-                    torch.cuda.manual_seed(seed)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        device = torch.device(wanted or ("cuda" if current.type == "cpu" and torch.cuda.is_available() else current))
+    except RuntimeError:
+        raise InputError(f'`device` must be one such as "cpu" or "cuda:0", not {wanted!r}.') from None
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        raise InputError(f'`device` is "{device}", but PyTorch sees no GPU; check `nvidia-smi`, or use "cpu".')
+    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def reading_waits(device: torch.device) -> bool:
+    """Whether reading a value from `device` waits for all the work queued there, and so leaves it idle."""
+    return device.type != "cpu"
+
+
+def read_back(values: Sequence[Scalar]) -> list[float]:
+    """All of `values` in one transfer."""
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    numbers = iter(torch.stack(tensors).tolist() if tensors else ())
+    return [next(numbers) if isinstance(value, torch.Tensor) else value for value in values]
+
+
+def non_finite(value: torch.Tensor) -> torch.Tensor:
+    """Exactly 1.0 or 0.0, as the fused optimizers need; `isfinite` would take twice as many kernels."""
+    return (value - value).nan_to_num_(1.0).float()

@@ -1,122 +1,110 @@
-"""Counts a training's progress, decides when figures are due, and passes them on."""
+"""Reads updates back from the device in batches, and turns them into curves."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Mapping
 
-from sweepd.divergence import DivergenceDetector
-from sweepd.errors import TrainingError
-from sweepd.training.losses import WeightedMean
+import torch
+
+from sweepd.training.devices import read_back, reading_waits
+from sweepd.training.history import Notebook
+from sweepd.training.layers import Layers
+from sweepd.training.listener import Listener
+from sweepd.training.losses import WeightedMean, as_weight
+from sweepd.training.plan import Plan, Window
+from sweepd.training.tally import Reading, Tally
 from sweepd.training.update import Update
 
-MAX_SKIPS_RUNNING = 20
 ENTRIES_PER_TRAINING = 100
 MAX_UPDATES_PER_ENTRY = 50
-
-History = dict[str, list[tuple[int, float]]]
-
-
-class Listener(Protocol):
-    """Hears a training's figures, and may end it by raising."""
-
-    rungs: Sequence[float]  # shares of the training at which it wants a validation
-    metric: str | None
-
-    def begin(self, total_samples: int) -> None: ...
-
-    def hear(self, figures: Mapping[str, float], update: int, samples: int) -> None: ...
+LEAST_FIRST_SAMPLES = 16  # a blow-up is measured against the first loss, and that of a few samples may be luck
+MAX_UNREAD_UPDATES = 16
+MAX_UNREAD_BATCHES = 256  # they are kept for a replay, and those of a stream hold their samples
 
 
-class _Alone:
-    """Outside a sweep there is no pruner, so divergence is caught here."""
+class NonFiniteMetric(Exception):
+    """The figure that the sweep ranks trials by."""
 
-    rungs: Sequence[float] = ()
-    metric: str | None = None
-
-    def begin(self, total_samples: int) -> None:
-        self._detector = DivergenceDetector("loss")
-
-    def hear(self, figures: Mapping[str, float], update: int, samples: int) -> None:
-        self._detector.add(figures.get("loss", math.nan))
-        if self._detector.diverged:
-            raise TrainingError(self._detector.reason(), "diverged", {"updates": update, "loss": figures["loss"]})
+    def __init__(self, name: str, value: float, update: int) -> None:
+        super().__init__(f"`{name}` was {'NaN' if math.isnan(value) else 'infinite'} at update {update:,}")
 
 
 class Journal:
     def __init__(
-        self,
-        epoch_size: int,
-        updates_per_epoch: int,
-        epochs: int,
-        validate_every: int | None,
-        listener: Listener | None,
+        self, plan: Plan, tally: Tally, layers: Layers, notebook: Notebook, listener: Listener, device: torch.device
     ) -> None:
-        self.total_samples = epoch_size * epochs
-        self.total_updates = updates_per_epoch * epochs
-        self.samples = 0
-        self.updates = 0
-        self.history: History = {}
-        self._validate_every = validate_every or updates_per_epoch
-        self._entry_every = min(max(self.total_updates // ENTRIES_PER_TRAINING, 1), MAX_UPDATES_PER_ENTRY)
-        self._listener = listener or _Alone()
-        self._rung_reached = False
-        self._applied = self._skipped = self._skips_running = 0
-        self._loss, self._grad_norm = WeightedMean(), WeightedMean()
-        self._rate = 0.0
-        self._listener.begin(self.total_samples)
+        self.latest: dict[str, float] = {}
+        self._tally = tally
+        self._layers = layers
+        self._notebook = notebook
+        self._listener = listener
+        self._reads_freely = not reading_waits(device)
+        self._entry_every = min(max((plan.updates or 1_000) // ENTRIES_PER_TRAINING, 1), MAX_UPDATES_PER_ENTRY)
+        self._unread: list[tuple[Window, float, Update]] = []
+        self._loss, self._grad_norm, self._round_loss = WeightedMean(), WeightedMean(), WeightedMean()
+        self._rate = self._loss_scale = 0.0
+        self._samples = 0
 
-    def count(self, update: Update, samples: int, rate: float) -> None:
-        before = self.samples / self.total_samples
-        self.samples += samples
-        self.updates += 1
-        self._rate = rate
-        self._rung_reached = any(before < rung <= self.samples / self.total_samples for rung in self._listener.rungs)
-        if update.applied:
-            self._applied += 1
-            self._skips_running = 0
-            self._loss.add(update.loss, update.weight)
-            self._grad_norm.add(update.grad_norm, 1)
-        elif update.weight:
-            self._skipped += 1
-            self._skips_running += 1
-        if self._skips_running >= MAX_SKIPS_RUNNING or (self._at_end and self._skipped and not self._applied):
-            raise self._non_finite(update)
+    def add(self, window: Window, rate: float, update: Update) -> None:
+        """If the window is to be validated, its own entry waits for `write`."""
+        self._unread.append((window, rate, update))
+        unread = len(self._unread)
+        if (
+            window.validates
+            or unread >= MAX_UNREAD_UPDATES
+            or unread * len(window.batches) >= MAX_UNREAD_BATCHES
+            or self._tally.could_end_within(unread)
+            or (self._reads_freely and unread > window.update // 8)  # promptly at first, when most trainings die
+        ):
+            self._read()
 
-    def validation_due(self) -> bool:
-        return self._rung_reached or self._at_end or self.updates % self._validate_every == 0
-
-    def entry_due(self) -> bool:
-        # The first loss stands alone: it is what a blow-up is measured against.
-        return self.updates == 1 or self.updates % self._entry_every == 0
-
-    def write(self, validation: Mapping[str, float]) -> None:
+    def write(self, window: Window, validation: Mapping[str, float]) -> dict[str, float]:
         """Record the means since the last entry, and a validation's figures if there was one."""
-        figures = {"lr": self._rate}
-        if self._loss.weight:
-            figures |= {"loss": self._loss.value, "grad_norm": self._grad_norm.value}
-        if self._skipped:
-            figures["skipped_updates"] = self._skipped
-        figures |= {self._validation_name(name): value for name, value in validation.items()}
-        self._loss, self._grad_norm = WeightedMean(), WeightedMean()
+        figures = self._take_figures(window) | {self._validation_name(name): each for name, each in validation.items()}
         for name, value in figures.items():
-            self.history.setdefault(name, []).append((self.updates, value))
-        self._listener.hear(figures, self.updates, self.samples)
+            self._notebook.history.setdefault(name, []).append((window.update, value))
+        self.latest |= figures
+        self._listener.hear(figures, window.update, window.end)
+        if (metric := self._listener.metric) and not math.isfinite(figures.get(metric, 0)):
+            raise NonFiniteMetric(metric, figures[metric], window.update)
+        return figures
 
-    @property
-    def _at_end(self) -> bool:
-        return self.updates == self.total_updates
+    def _read(self) -> None:
+        unread, self._unread = self._unread, []
+        numbers = iter(read_back([value for _, _, update in unread for value in update]))
+        for (window, self._rate, _), values in zip(
+            unread, zip(*[numbers] * len(Update._fields), strict=True), strict=True
+        ):
+            self._count(window, Reading(*values))
+            if self._is_entry_due(window) and not window.validates:
+                self.write(window, {})
+
+    def _count(self, window: Window, update: Reading) -> None:
+        as_weight(update.weight)
+        if not update.skipped:
+            self._samples += window.samples
+            self._loss.add(update.loss, update.weight)
+            self._round_loss.add(update.loss, update.weight)
+            self._grad_norm.add(update.grad_norm, 1)
+        if update.weight and (update.loss_scale != 1 or self._loss_scale):
+            self._loss_scale = update.loss_scale
+        if sample := self._layers.read(window.update, was_applied=not update.skipped):
+            self._notebook.add_layers(sample)
+        self._tally.count(window, update)
+
+    def _is_entry_due(self, window: Window) -> bool:
+        is_first_loss = "loss" not in self.latest and self._samples >= LEAST_FIRST_SAMPLES
+        return is_first_loss or window.update % self._entry_every == 0
+
+    def _take_figures(self, window: Window) -> dict[str, float]:
+        figures = {"lr": self._rate}
+        if self._loss.weight and (self._samples >= LEAST_FIRST_SAMPLES or window.ends_round):
+            figures |= {"loss": self._loss.value, "grad_norm": self._grad_norm.value}
+            self._loss, self._grad_norm = WeightedMean(), WeightedMean()
+        if window.ends_round and self._round_loss.weight:
+            figures["epoch_loss"], self._round_loss = self._round_loss.value, WeightedMean()
+        counts = {"skipped_updates": self._tally.skipped, "zeroed_updates": self._tally.zeroed}
+        return figures | {name: each for name, each in {**counts, "loss_scale": self._loss_scale}.items() if each}
 
     def _validation_name(self, name: str) -> str:
         is_sweeps_metric = name == self._listener.metric and name != "loss"
         return name if is_sweeps_metric or name.startswith("val_") else f"val_{name}"
-
-    def _non_finite(self, update: Update) -> TrainingError:
-        what = "gradient" if math.isfinite(update.loss) else "loss"
-        if self._applied:
-            reason = (
-                f"The {what} was NaN or infinite for {self._skips_running} updates running, up to update "
-                f"{self.updates}; try a lower learning rate, a warm-up or gradient clipping."
-            )
-        else:
-            reason = f"The {what} was NaN or infinite from the first update; check the data and the loss function."
-        return TrainingError(reason, "nan", {"updates": self.updates, "skipped": self._skipped, "non_finite": what})

@@ -1,30 +1,90 @@
-"""Batch means and their weights."""
+"""The user's loss function, and the means and weights that it gives."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from sweepd.errors import InputError
+from sweepd.memory import shortage_in
+from sweepd.training.data.structure import tensors
+from sweepd.training.devices import Scalar, reading_waits
+from sweepd.training.history import Notebook
+from sweepd.training.precision import Precision
 
 LossFunction = Callable[[Any, Any], torch.Tensor | tuple[torch.Tensor, Any]]
+IGNORED_LABEL = -100
 
 
-def mean_and_weight(result: Any, samples: int, source: str = "The loss function") -> tuple[Any, float]:
+class Objective:
+    def __init__(
+        self, model: nn.Module, loss: LossFunction, precision: Precision, notebook: Notebook, compiled: bool
+    ) -> None:
+        self.model = model
+        self.loss = loss
+        self.precision = precision
+        self.notebook = notebook
+        # The loss and not the model, which then keeps its type and names however the loss calls it.
+        self._compiled: LossFunction | None = torch.compile(loss) if compiled else None
+
+    def __call__(self, batch: Any, samples: int) -> tuple[torch.Tensor, Scalar]:
+        """The mean, ready for `backward`, and its weight, left on the device if reading it would wait."""
+        with self.precision.autocast():
+            result = self._run_compiled(self._compiled, batch) if self._compiled else self.loss(self.model, batch)
+        mean, weight = mean_and_weight(result, samples)
+        if not (isinstance(weight, torch.Tensor) and reading_waits(weight.device)):
+            weight = as_weight(weight)
+            if not weight:
+                return torch.zeros(()), 0.0
+        if not getattr(mean, "requires_grad", False):
+            raise InputError("The loss has no gradient; return the tensor, without `.item()` or `.detach()`.")
+        mean = mean.squeeze() if mean.ndim else mean
+        return mean.float() if mean.dtype.itemsize < 4 else mean, weight
+
+    def _run_compiled(self, compiled: LossFunction, batch: Any) -> Any:
+        try:
+            return compiled(self.model, batch)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            if shortage_in(error):
+                raise
+            failure = str(error).strip().partition("\n")[0]
+        self._compiled = None
+        result = self.loss(self.model, batch)  # a mistake in the loss itself is raised here
+        message = f"Compiling failed ({failure}), so the training runs without; set TORCH_LOGS=dynamo to see more."
+        self.notebook.note("not_compiled", message, error=failure)
+        return result
+
+
+def mean_and_weight(result: Any, samples: int, source: str = "The loss function") -> tuple[Any, Any]:
     """Read a `mean` or a `(mean, weight)`. With no weight, each sample counts once."""
     mean, weight = result if isinstance(result, tuple) and len(result) == 2 else (result, samples)
-    weight = as_number(weight, source, "weight")
-    if not 0 <= weight < math.inf:
-        raise InputError(f"{source} gave a weight of {weight}; it must be a count, such as of the batch's tokens.")
     _require_one_number(mean, source, "mean")
+    if weight is not samples:
+        _require_one_number(weight, source, "weight")
     return mean, weight
 
 
-def as_number(value: Any, source: str, role: str = "value") -> float:
+def as_weight(weight: Any, source: str = "The loss function") -> float:
+    number = float(weight.item() if hasattr(weight, "item") else weight)
+    if not 0 <= number < math.inf:
+        raise InputError(f"{source} gave a weight of {number}; it must be a count, such as of the batch's tokens.")
+    return number
+
+
+def as_number(value: Any, source: str) -> float:
     """A plain float, which holds on to no graph and no device memory."""
-    _require_one_number(value, source, role)
+    _require_one_number(value, source, "value")
     return float(value.item() if hasattr(value, "item") else value)
+
+
+def scores_tokens(batch: Any) -> bool:
+    """Whether `batch` plainly holds padded sequences of labels."""
+    sequences = {path: each for path, each in tensors(batch) if each.ndim > 1 and each.dtype == torch.int64}
+    if {"batch['labels']", "batch['attention_mask']"} <= set(sequences):
+        return True
+    return any(each.is_cpu and bool((each == IGNORED_LABEL).any()) for each in sequences.values())
 
 
 def _require_one_number(value: Any, source: str, role: str) -> None:

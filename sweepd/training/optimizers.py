@@ -1,72 +1,83 @@
-"""The named optimizers, and the learning rate over time."""
+"""Builds the optimizer, with its parameter groups."""
 
-import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
+import torch
 from torch import nn, optim
 
 from sweepd.errors import InputError
-from sweepd.text import did_you_mean, listed
+from sweepd.text import counted, shortened
+from sweepd.training import fused
+from sweepd.training.arguments import check_amounts, one_of
+from sweepd.training.history import Notebook
+from sweepd.training.lars import Lars
+from sweepd.training.patterns import parameters_matching
 
-OptimizerFactory = Callable[[list[nn.Parameter], float], optim.Optimizer]
-Named = TypeVar("Named")
+OptimizerFactory = Callable[[Any, float], optim.Optimizer]
+ParameterGroups = Mapping[str, Mapping[str, float]]
 
-OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {
-    "adamw": optim.AdamW,
-    "adam": optim.Adam,
-    "sgd": optim.SGD,
+# Each one's fused form, and the form that takes any tensors.
+OPTIMIZERS: dict[str, tuple[Callable[..., optim.Optimizer], Callable[..., optim.Optimizer]]] = {
+    "adamw": (fused.AdamW, optim.AdamW),
+    "adam": (fused.Adam, optim.Adam),
+    "sgd": (fused.Sgd, optim.SGD),
+    "lars": (Lars, Lars),
 }
-SCHEDULES: dict[str, Callable[[float], float]] = {
-    "constant": lambda done: 1.0,
-    "linear": lambda done: 1 - done,
-    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
-}
+_GROUP_KEYS = ("lr", "lr_scale", "weight_decay")
 
 
 def make_optimizer(
-    optimizer: str | OptimizerFactory, model: nn.Module, lr: float, weight_decay: float
+    optimizer: str | OptimizerFactory,
+    model: nn.Module,
+    lr: float,
+    weight_decay: float,
+    groups: ParameterGroups | None,
+    notebook: Notebook,
 ) -> optim.Optimizer:
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    parameters = _grouped(model, trainable, groups, lr) if groups else trainable
+    if isinstance(optimizer, optim.Optimizer):
+        raise InputError("`optimizer` must be a name or a function, such as `lambda params, lr: SGD(params, lr)`.")
     if not callable(optimizer):
-        if isinstance(optimizer, optim.Optimizer):
-            raise InputError("`optimizer` must be a name or a function, such as `lambda params, lr: SGD(params, lr)`.")
-        return _look_up("optimizer", optimizer, OPTIMIZERS)(trainable, lr=lr, weight_decay=weight_decay)
+        fast, general = OPTIMIZERS[one_of("optimizer", optimizer, OPTIMIZERS)]
+        return (fast if fused.can_fuse(model) else general)(parameters, lr=lr, weight_decay=weight_decay)
     if weight_decay:
         raise InputError("`weight_decay` applies only to the named optimizers; set it inside your own function.")
-    return optimizer(trainable, lr)
+    own = optimizer(parameters, lr)
+    if isinstance(own, optim.LBFGS) or not hasattr(own, "param_groups"):
+        raise InputError(f"`optimizer` gave {type(own).__name__}; it must give an optimizer that needs no closure.")
+    _note_left_out(model, own, notebook)
+    return own
 
 
-class Schedule:
-    """Scales each parameter group's rate by the share of the samples seen, so that its shape is the same
-    for every batch size."""
-
-    def __init__(
-        self,
-        optimizer: optim.Optimizer,
-        name: str | None,
-        warmup: float,
-        total_samples: int,
-        total_updates: int,
-    ) -> None:
-        self._decay = _look_up("schedule", name or "constant", SCHEDULES)
-        self._warmup = warmup if warmup < 1 else warmup / total_updates
-        self._total = total_samples
-        self._groups = [(group, group["lr"]) for group in optimizer.param_groups]
-
-    def apply(self, seen: int, window: int) -> float:
-        """Set the rates for the update that takes the next `window` samples, and return the first group's."""
-        done = seen / self._total
-        if done < self._warmup:
-            factor = min((seen + window) / self._total / self._warmup, 1.0)  # never zero, so no update is wasted
-        else:
-            factor = self._decay((done - self._warmup) / (1 - self._warmup))
-        for group, peak in self._groups:
-            group["lr"] = peak * factor
-        return float(self._groups[0][0]["lr"])
+def owned_parameters(optimizer: optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _look_up(argument: str, name: Any, table: Mapping[str, Named]) -> Named:
-    if not isinstance(name, str) or name.lower() not in table:
-        raise InputError(f"`{argument}` must be {listed(table, 'or')}, not {name!r}{did_you_mean(name, table)}")
-    return table[name.lower()]
+def _grouped(model: nn.Module, trainable: list[nn.Parameter], groups: ParameterGroups, lr: float) -> list[Any]:
+    """A parameter goes to the first pattern that matches it. The rest come first, so theirs is the rate reported."""
+    if not (isinstance(groups, Mapping) and all(isinstance(settings, Mapping) for settings in groups.values())):
+        raise InputError('`param_groups` maps patterns to settings, as in {"encoder": {"lr_scale": 0.1}}.')
+    rest = dict.fromkeys(trainable)
+    made: list[dict[str, Any]] = []
+    for pattern, given in groups.items():
+        settings = {one_of(f"param_groups[{pattern!r}]", key, _GROUP_KEYS): value for key, value in given.items()}
+        check_amounts(**settings)
+        rate = settings.pop("lr", lr) * settings.pop("lr_scale", 1)
+        members = [each for each in dict.fromkeys(parameters_matching(model, pattern, "param_groups")) if each in rest]
+        made.append({"params": members, "lr": rate, **settings})
+        for member in members:
+            del rest[member]
+    return [group for group in [{"params": list(rest)}, *made] if group["params"]]
+
+
+def _note_left_out(model: nn.Module, optimizer: optim.Optimizer, notebook: Notebook) -> None:
+    owned = set(owned_parameters(optimizer))
+    if missing := [name for name, each in model.named_parameters() if each.requires_grad and each not in owned]:
+        notebook.note(
+            "not_in_optimizer",
+            f"The optimizer lacks {counted(len(missing), 'trainable parameter')} ({shortened(', '.join(missing), 200)})"
+            ", which will never change; give it the parameters that your function is passed, or `freeze` them.",
+            parameters=missing,
+        )

@@ -1,89 +1,152 @@
-"""One optimizer update: accumulate exactly, check, clip once, step."""
+"""One optimizer update: accumulate exactly, check, clip once, step.
 
-import math
+Nothing here reads a value from the device, so the host runs ahead of a GPU. Whether to skip is decided there, by a
+flag that the named optimizers obey; any other optimizer has to read that one flag.
+"""
+
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import optim
 
-from sweepd.errors import InputError
-from sweepd.training.losses import LossFunction, WeightedMean, mean_and_weight
+from sweepd.training.accumulation import Accumulator, Total, is_one
+from sweepd.training.devices import Scalar, non_finite
+from sweepd.training.feeder import Feeder
+from sweepd.training.fused import Fused
+from sweepd.training.layers import Layers
+from sweepd.training.losses import Objective
+from sweepd.training.optimizers import owned_parameters
+from sweepd.training.plan import Window
+from sweepd.training.statistics import RunningStatistics
 
 
-@dataclass(frozen=True)
-class Update:
-    loss: float
-    weight: float
-    grad_norm: float  # before clipping
+class Update(NamedTuple):
+    """Still on the device. The flags are 0 or 1."""
 
-    @property
-    def applied(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+    loss: Scalar
+    weight: Scalar
+    grad_norm: Scalar  # before clipping
+    skipped: Scalar
+    zeroed: Scalar = 0.0
+    loss_scale: Scalar = 1.0
+
+
+NOTHING_TO_SCORE = Update(loss=0.0, weight=0.0, grad_norm=0.0, skipped=1.0)
 
 
 class Updater:
     def __init__(
-        self, model: nn.Module, loss: LossFunction, optimizer: torch.optim.Optimizer, clip_norm: float | None
+        self,
+        objective: Objective,
+        optimizer: optim.Optimizer,
+        feeder: Feeder,
+        layers: Layers,
+        clip_norm: float | None,
+        on_nonfinite: str,
     ) -> None:
-        self._model = model
-        self._loss = loss
+        self._on_nonfinite = on_nonfinite
+        self.is_stepping = False
         self._optimizer = optimizer
+        self._feeder = feeder
+        self._layers = layers
         self._clip_norm = clip_norm
-        owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        self._parameters = list({id(parameter): parameter for parameter in [*model.parameters(), *owned]}.values())
-        self._normalizers = [module for module in model.modules() if hasattr(module, "running_mean")]
+        self._scaler = objective.precision.scaler
+        self._accumulator = Accumulator(objective)
+        self._statistics = RunningStatistics(objective.model)
+        self._stopped: Scalar = 0.0
+        # The optimizer may hold more, such as the loss function's own parameters.
+        self._parameters = list(dict.fromkeys([*objective.model.parameters(), *owned_parameters(optimizer)]))
         self._clear_gradients()
 
-    def update(self, batches: Iterable[tuple[Any, int]], samples: int) -> Update:
+    def update(self, window: Window) -> Update:
         """Step on one window, unless its loss or gradient is not finite: then nothing changes."""
-        # A NaN forward pass poisons running statistics even when the step is skipped.
-        buffers = (buffer for module in self._normalizers for buffer in module.buffers())
-        statistics = [(buffer, buffer.clone()) for buffer in buffers if not nn.parameter.is_lazy(buffer)]
-        loss, expected_weight = self._accumulate(batches, samples)
-        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        if gradients and loss.weight != expected_weight:
-            torch._foreach_mul_(gradients, expected_weight / loss.weight)
-        update = Update(loss.value, loss.weight, _total_norm(gradients))
+        self._statistics.save()
+        total = self._feeder.run(window.batches, partial(self._accumulator.run, samples=window.samples), self._undo)
+        if total is None:
+            self._undo()
+            return NOTHING_TO_SCORE
+        gradients = self._gradients()
+        norm = _total_norm(gradients, total.loss)
+        zeroed: Scalar = 0.0
+        if self._on_nonfinite == "zero":
+            zeroed = _zero_non_finite(gradients, total.loss)
+            norm = _total_norm(gradients, total.loss)
 
-        if update.applied:
-            if self._clip_norm is not None and update.grad_norm > self._clip_norm:
-                # With the epsilon of `clip_grad_norm_`, so that a plain loop gets the same weights.
-                torch._foreach_mul_(gradients, self._clip_norm / (update.grad_norm + 1e-6))
-            self._optimizer.step()
-        else:
-            for buffer, before in statistics:
-                buffer.copy_(before)
+        factor = total.correction / self._scaler.scale.to(norm.dtype) if self._scaler else total.correction
+        norm = norm if is_one(factor) else norm * factor
+        skip = self._decide(total, norm)
+        self._layers.before_step(window.update, factor)
+        if self._clip_norm is not None:  # with the epsilon of `clip_grad_norm_`, so that a plain loop agrees
+            clipping = (norm + 1e-6).reciprocal_().mul_(self._clip_norm).clamp_max_(1.0)
+            factor = clipping if is_one(factor) else clipping * factor
+        if gradients and not is_one(factor):
+            torch._foreach_mul_(gradients, factor)
+        self._step(skip)
+        self._layers.after_step()
+        self._statistics.restore(only_if=skip)
         self._clear_gradients()
-        return update
+        scale = self._scaler.adapt(non_finite(norm) * (1 - non_finite(total.loss))) if self._scaler else 1.0
+        return Update(total.loss, total.weight, norm, skip, zeroed, scale)
 
-    def _accumulate(self, batches: Iterable[tuple[Any, int]], samples: int) -> tuple[WeightedMean, float]:
-        """Returns the window's loss, and the weight that its gradients have been divided by.
+    def close(self) -> None:
+        self._accumulator.close()
+        self._clear_gradients()
 
-        The true total is known only at the end, so the first batch gives an estimate. That keeps each
-        backward pass near its final size, which half precision needs.
-        """
-        window, expected_weight = WeightedMean(), 0.0
-        for batch, size in batches:
-            mean, weight = mean_and_weight(self._loss(self._model, batch), size)
-            if weight == 0:
-                continue
-            if not getattr(mean, "requires_grad", False):
-                raise InputError("The loss has no gradient; return the tensor, without `.item()` or `.detach()`.")
-            expected_weight = expected_weight or weight * samples / size
-            (mean * (weight / expected_weight)).backward()
-            window.add(mean.item(), weight)
-        return window, expected_weight
+    def _gradients(self) -> list[torch.Tensor]:
+        gradients = []
+        for parameter in self._parameters:
+            if (gradient := parameter.grad) is not None:
+                if gradient.is_sparse:
+                    parameter.grad = gradient.to_dense() if isinstance(self._optimizer, Fused) else gradient.coalesce()
+                    gradient = parameter.grad.values() if parameter.grad.is_sparse else parameter.grad
+                gradients.append(gradient)
+        return gradients
+
+    def _decide(self, total: Total, norm: torch.Tensor) -> torch.Tensor:
+        skip = non_finite(norm + total.loss)
+        if self._on_nonfinite == "stop":  # the host finds out later, and until then the weights must stay as they are
+            fault = (non_finite(total.loss) if self._scaler else skip) * (total.weight != 0)
+            self._stopped = fault.clamp(min=self._stopped)
+            return skip.maximum(self._stopped)
+        return skip
+
+    def _step(self, skip: torch.Tensor) -> None:
+        self.is_stepping = True
+        if isinstance(self._optimizer, Fused):
+            self._optimizer.skip = skip
+            self._optimizer.step()
+        elif not skip:
+            self._optimizer.step()
+        self.is_stepping = False
+
+    def _undo(self) -> None:
+        self._clear_gradients()
+        self._statistics.restore()
 
     def _clear_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
 
 
-def _total_norm(gradients: list[torch.Tensor]) -> float:
+def _total_norm(gradients: list[torch.Tensor], loss: torch.Tensor) -> torch.Tensor:
     if not gradients:
-        return 0.0
-    dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-    norms = torch._foreach_norm(dense)
-    return float(torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms])))
+        return torch.zeros_like(loss)
+    if any(gradient.dtype.itemsize < 4 for gradient in gradients):  # their own type would overflow, or round
+        norms = [
+            torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32)) for each in gradients
+        ]
+    else:
+        norms = list(torch._foreach_norm(gradients))
+    norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(norms))
+    return norm
+
+
+def _zero_non_finite(gradients: Iterable[torch.Tensor], loss: torch.Tensor) -> torch.Tensor:
+    """Returns a flag: whether there were any."""
+    found = torch.zeros_like(loss, dtype=torch.bool)
+    for gradient in gradients:
+        found |= ~gradient.isfinite().all()
+        gradient.nan_to_num_(0.0, 0.0, 0.0)
+    return found.float()

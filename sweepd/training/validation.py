@@ -1,58 +1,98 @@
 """Scores the model, and leaves the training exactly as it found it."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from sweepd.errors import InputError
-from sweepd.training.batches import Batches
-from sweepd.training.devices import seeded
-from sweepd.training.losses import LossFunction, WeightedMean, as_number, mean_and_weight
+from sweepd.training.data import Batch, Source
+from sweepd.training.feeder import Feeder, Pieces
+from sweepd.training.losses import Objective, WeightedMean, as_number, as_weight, mean_and_weight
+from sweepd.training.randomness import reseed
+
+Metrics = Callable[[Any, Any], Mapping[str, Any]]
+Evaluate = Callable[[Any], Mapping[str, Any]]
 
 
-@dataclass(frozen=True)
 class Validation:
-    model: nn.Module
-    batches: Batches | None
-    loss: LossFunction
-    metrics: Callable[[Any, Any], Mapping[str, Any]] | None
-    evaluate: Callable[[Any], Mapping[str, Any]] | None
-    device: torch.device
-
-    def __post_init__(self) -> None:
-        if self.metrics and self.batches is None:
+    def __init__(
+        self,
+        objective: Objective,
+        source: Source | None,
+        feeder: Feeder,
+        metrics: Metrics | None,
+        evaluate: Evaluate | None,
+        device: torch.device,
+    ) -> None:
+        if metrics and source is None:
             raise InputError("`metrics` are measured on `val_data`; pass that too.")
+        if source and not source.can_restart:
+            raise InputError("`val_data` is an iterator, which can be read only once; pass a list or a data set.")
+        self.feeder = feeder
+        self.bad_batch: Batch | None = None  # the first whose loss was not finite, in the latest run
+        self.is_evaluating = False
+        self._objective = objective
+        self._source = source
+        self._metrics = metrics
+        self._evaluate = evaluate
+        self._device = device
 
     def run(self) -> dict[str, float]:
-        modes = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
-        try:
-            # With random numbers of its own, so that how often it runs does not change the training.
-            with torch.no_grad(), seeded(0, self.device):
-                return self._batch_means() | self._whole_set_figures()
-        finally:
-            for module, training in modes:  # parents first; through `train`, which adapters override to unmerge
-                if module.training != training:
-                    module.train(training)
+        if not (self._source or self._evaluate):
+            return {}
+        with in_eval_mode(self._objective.model), self._objective.precision.autocast():
+            return (self._batch_means(self._source) if self._source else {}) | self._whole_set_figures()
 
-    def _batch_means(self) -> dict[str, float]:
+    def _batch_means(self, source: Source) -> dict[str, float]:
         means: defaultdict[str, WeightedMean] = defaultdict(WeightedMean)
-        for batch, size in self.batches or ():
-            results = {"loss": self.loss(self.model, batch)}
-            if self.metrics:
-                results |= _named("metrics", self.metrics(self.model, batch))
-            for name, result in results.items():
-                mean, weight = mean_and_weight(result, size, f"`{name}`")
-                means[name].add(as_number(mean, f"`{name}`"), weight)
+        self.bad_batch = None
+        with closing(source):
+            for batch in source.epoch(0):  # with the same random numbers every time
+                for name, mean, weight in self.feeder.run([batch], self._score, undo=lambda: None):
+                    means[name].add(mean, weight)
+                    if name == "loss" and weight and not math.isfinite(mean):
+                        self.bad_batch = self.bad_batch or batch
+        if not means:
+            raise InputError("`val_data` has no samples; if it is iterable, its `__iter__` must start afresh.")
         return {name: mean.value for name, mean in means.items()}
 
+    def _score(self, pieces: Pieces) -> list[tuple[str, float, float]]:
+        model, scores = self._objective.model, []
+        for batch, piece in pieces:
+            results = {"loss": self._objective.loss(model, batch)}
+            if self._metrics:
+                results |= _named("metrics", self._metrics(model, batch))
+            for name, result in results.items():
+                mean, weight = mean_and_weight(result, piece.size, f"`{name}`")
+                scores.append((name, as_number(mean, f"`{name}`"), as_weight(weight, f"`{name}`")))
+        return scores
+
     def _whole_set_figures(self) -> dict[str, float]:
-        figures = _named("evaluate", self.evaluate(self.model)) if self.evaluate else {}
+        if not self._evaluate:
+            return {}
+        reseed(0, self._device)
+        self.is_evaluating = True
+        figures = _named("evaluate", self._evaluate(self._objective.model))
+        self.is_evaluating = False
         return {name: as_number(value, f"`{name}`") for name, value in figures.items()}
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:  # parents first; through `train`, which adapters override to unmerge
+            if module.training != training:
+                module.train(training)
 
 
 def _named(function: str, figures: object) -> Mapping[str, Any]:

@@ -7,6 +7,7 @@ import threading
 import time
 from pathlib import Path
 
+from sweepd.findings import Findings
 from sweepd.protocol import Assignment, Message, Outcome, Report
 
 VERDICT_SECONDS = 5  # then the trial goes on; a late verdict still stops it
@@ -30,6 +31,7 @@ class Job(Message):
 class FromTrial(Message):
     report: Report | None = None
     question: int | None = None  # the trial is waiting for a verdict
+    findings: Findings | None = None
     outcome: Outcome | None = None
 
 
@@ -90,6 +92,9 @@ class WorkerLink:
             if not select.select([self._lines], [], [], max(deadline - time.monotonic(), 0))[0]:
                 return
 
+    def tell(self, findings: Findings) -> None:
+        self._lines.send(FromTrial(findings=findings))
+
     def stopped(self) -> Outcome | None:
         for line in self._lines.receive() or ():
             message = ToTrial.model_validate_json(line)
@@ -100,6 +105,6 @@ class WorkerLink:
 
     def stop(self, outcome: Outcome) -> None:
         """The first outcome stands, whatever the code does as it unwinds."""
-        if self._outcome is None:
+        if self._outcome is None or (outcome.diagnosis and outcome.state == self._outcome.state == "diverged"):
             self._outcome = outcome
             self._lines.send(FromTrial(outcome=outcome))

@@ -9,19 +9,16 @@ from collections.abc import Collection
 from pathlib import Path
 
 from sweepd.errors import SweepdError, TrainingError
-from sweepd.memory import causes, out_of_memory_reason
+from sweepd.faults import known_fault
+from sweepd.findings import Diagnosis
+from sweepd.memory import Circumstances, MemoryLog, causes, diagnose_shortage, shortage_in, shortage_in_text
 from sweepd.protocol import Outcome
 from sweepd.shipping import is_secret
 from sweepd.text import shortened
 from sweepd_workers.channel import Task
 
-# Exceptions that stand for a crash: a broken CUDA context, or a dead child.
-_CRASH_ADVICE = {
-    r"CUDA error: (device-side assert|an illegal|misaligned address|unspecified launch failure)": (
-        "a label or an index is probably out of range, which a run on the CPU will point to"
-    ),
-    r"DataLoader worker \(pid": "try `num_workers=0` to see why, and check shared memory (`shm_size`)",
-}
+# What `multiprocessing` prints as a child dies: its name, then a traceback, whose last line is not indented.
+_CHILD_ERROR = re.compile(r"^Process \S+:\nTraceback .*\n(?: .*\n)*(.*)", re.MULTILINE)
 _NOT_FOUND = re.compile(r"not found|no such|not exist|no module|find any|cannot find|can't find", re.IGNORECASE)
 _SIGNAL_ADVICE: dict[int, str] = {
     signal.SIGKILL: "this is usually the kernel running out of memory, so try a smaller batch or fewer workers",
@@ -57,22 +54,37 @@ def outcome_of_exit(exit_code: int | None) -> Outcome:
     return Outcome(state="crashed", reason=f"Killed by {name} ({signal.strsignal(number)}); {advice}.")
 
 
-def outcome_of_error(error: BaseException, task: Task | None) -> Outcome:
-    if isinstance(error, TrainingError) and error.state in ("nan", "diverged", "oom"):
-        return Outcome.model_validate({"state": error.state, "reason": _line(error)})
-    if reason := out_of_memory_reason(error):
-        return Outcome(state="oom", reason=reason)
+def outcome_of_error(error: BaseException, task: Task | None, memory: MemoryLog) -> Outcome:
+    if isinstance(error, TrainingError) and error.state in ("nan", "diverged", "oom", "crashed"):
+        diagnosis = error.diagnosis if isinstance(error.diagnosis, dict) else None
+        return Outcome.model_validate(
+            {"state": error.state, "reason": _line(error, 1_500), "diagnosis": diagnosis or None}
+        )
+    if shortage := shortage_in(error):
+        return _diagnosed("oom", diagnose_shortage(shortage, memory))
+    if fault := known_fault(error):
+        return _diagnosed(*fault)
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         return _exited_with(error.code)
     if isinstance(error, SweepdError):
         return Outcome(state="failed", reason=_line(error))
     what = f"{type(error).__name__}{_place(error, task)}: {_line(error).rstrip('.')}".removesuffix(": ")
-    for sign, advice in _CRASH_ADVICE.items():
-        if any(re.search(sign, _text(cause)) for cause in causes(error)):
-            return Outcome(state="crashed", reason=f"{what}; {advice}.")
     return Outcome(
         state="failed", reason=what if task is None or what.endswith("?") else f"{what}; {_advice(error, task)}."
     )
+
+
+def outcome_of_child(output: str) -> Outcome | None:
+    """A `multiprocessing` child that runs out of memory raises nothing in its parent; it only prints."""
+    for error in _CHILD_ERROR.findall(output):
+        if shortage := shortage_in_text(error):
+            known = Circumstances("in a child process", "try a smaller batch size, or fewer processes")
+            return _diagnosed("oom", diagnose_shortage(shortage, MemoryLog(), known))
+    return None
+
+
+def _diagnosed(state: str, diagnosis: Diagnosis) -> Outcome:
+    return Outcome.model_validate({"state": state, "reason": diagnosis.reason, "diagnosis": diagnosis.as_dict()})
 
 
 def _exited_with(status: int) -> Outcome:
@@ -86,8 +98,8 @@ def _text(error: BaseException) -> str:
         return ""
 
 
-def _line(error: BaseException) -> str:
-    return shortened(_text(error).strip().partition("\n")[0], 400)
+def _line(error: BaseException, width: int = 400) -> str:
+    return shortened(_text(error).strip().partition("\n")[0], width)
 
 
 def _place(error: BaseException, task: Task | None) -> str:
@@ -103,6 +115,8 @@ def _advice(error: BaseException, task: Task) -> str:
     lacks_something = isinstance(error, OSError | ImportError) or _NOT_FOUND.search(text)
     if lacks_something and (advice := _missing_path_advice(error, text, task)):
         return advice
+    if isinstance(error, IndexError) and re.search("Target .* is out of bounds|index out of range in self", text):
+        return "check the labels against the number of classes, and the token ids against the embedding's size"
     if isinstance(error, ModuleNotFoundError):
         return "install it in the worker's Python environment"
     return "the traceback is in its log"

@@ -4,6 +4,7 @@ import codecs
 
 HEAD_CHARACTERS = 2_000_000
 TAIL_CHARACTERS = 200_000
+RECENT_CHARACTERS = 50_000
 
 
 class Output:
@@ -12,6 +13,7 @@ class Output:
         self._room = HEAD_CHARACTERS
         self._beyond_head = 0
         self._tail = ""
+        self.recent = ""
 
     def add(self, data: bytes) -> str:
         """The text that can be sent now."""
@@ -20,6 +22,7 @@ class Output:
         self._room -= len(head)
         self._beyond_head += len(rest)
         self._tail = (self._tail + rest)[-TAIL_CHARACTERS:]
+        self.recent = (self.recent + text)[-RECENT_CHARACTERS:]
         return head
 
     def rest(self) -> str:

@@ -13,7 +13,7 @@ from sweepd.protocol import Outcome
 from sweepd.shutdown import Shutdown
 from sweepd_workers.channel import FromTrial, ToTrial
 from sweepd_workers.launcher import TrialProcess
-from sweepd_workers.outcomes import outcome_of_exit
+from sweepd_workers.outcomes import outcome_of_child, outcome_of_exit
 from sweepd_workers.output import Output
 from sweepd_workers.uplink import Uplink
 
@@ -22,10 +22,12 @@ ABANDON_SECONDS = 2  # the same, for one whose result is no longer wanted
 
 
 class Relay:
-    def __init__(self, process: TrialProcess, uplink: Uplink, shutdown: Shutdown) -> None:
+    def __init__(self, process: TrialProcess, uplink: Uplink, shutdown: Shutdown, metric: str) -> None:
         self._process = process
         self._uplink = uplink
         self._shutdown = shutdown
+        self._metric = metric
+        self._reported: set[str] = set()
         self._output = Output()
         self._outcome: Outcome | None = None
         self._deadline = math.inf
@@ -53,9 +55,14 @@ class Relay:
 
         if process.exit_code in (-signal.SIGTERM, None):
             self._shutdown.wait(0.5)  # when a whole job is signalled, the trial may hear it before the worker
-        if outcome := self._outcome or self._verdict():
-            return outcome
-        return None if self._abandoned or self._shutdown.requested else outcome_of_exit(process.exit_code)
+        outcome = self._outcome or self._verdict()
+        if not outcome and (self._abandoned or self._shutdown.requested):
+            return None
+        outcome = outcome or outcome_of_exit(process.exit_code)
+        has_no_value = outcome.state == "completed" and outcome.value is None and self._metric not in self._reported
+        if outcome.state == "failed" or has_no_value:
+            return outcome_of_child(self._output.recent) or outcome
+        return outcome
 
     def _verdict(self) -> Outcome | None:
         verdict = self._uplink.verdict
@@ -79,7 +86,10 @@ class Relay:
                 continue
             if message.report:
                 self._uplink.add_report(message.report, message.question)
-            if not (self._outcome or self._abandoned):
+                self._reported.update(message.report.values)
+            if message.findings:
+                self._uplink.add_findings(message.findings)
+            if message.outcome and not self._abandoned and (not self._outcome or message.outcome.diagnosis):
                 self._outcome = message.outcome
         return lines is not None
 

@@ -19,6 +19,7 @@ from typing import NoReturn
 import threadpoolctl
 
 from sweepd.errors import TrialStopped
+from sweepd.memory import MemoryLog
 from sweepd.protocol import Outcome
 from sweepd.trial import Trial
 from sweepd_workers.channel import Job, Lines, Task, WorkerLink
@@ -52,10 +53,11 @@ def _run(job: Job, job_file: int, channel: int) -> NoReturn:
     sys.stdout, sys.stderr = _unbuffered(1), _unbuffered(2)
     faulthandler.enable()  # so that a segfault leaves its Python stack in the log
     link = WorkerLink(Lines(socket.socket(fileno=channel)))
+    memory = MemoryLog()
     try:
-        link.stop(_train(job, job.task, link) if job.task else _prove_device(job.device))
+        link.stop(_train(job, job.task, link, memory) if job.task else _prove_device(job.device))
     except BaseException as error:
-        outcome = outcome_of_error(error, job.task)
+        outcome = outcome_of_error(error, job.task, memory)
         was_stopped = isinstance(error, TrialStopped) and link.stopped()
         if not (was_stopped or isinstance(error, SystemExit) or outcome.state == "nan"):
             _print_traceback(error, job.task)
@@ -75,7 +77,7 @@ def _prove_device(device: str) -> Outcome:
     return Outcome(state="completed", value=torch.ones(2, device=device).sum().item())
 
 
-def _train(job: Job, task: Task, link: WorkerLink) -> Outcome:
+def _train(job: Job, task: Task, link: WorkerLink, memory: MemoryLog) -> Outcome:
     import numpy as np
     import torch
 
@@ -91,7 +93,8 @@ def _train(job: Job, task: Task, link: WorkerLink) -> Outcome:
     started_in = Path.cwd()
     os.chdir(task.working_folder)
     function = load_function(assignment.run, task.working_folder if assignment.code else started_in)
-    trial = Trial(assignment, link, torch.device(job.device), task.output_folder)
+    trial = Trial(assignment, link, torch.device(job.device), task.output_folder, memory)
+    _count_optimizer_steps(trial)
     try:
         returned = function(trial)
     except SystemExit as error:
@@ -99,6 +102,20 @@ def _train(job: Job, task: Task, link: WorkerLink) -> Outcome:
             raise
         returned = None
     return outcome_of_return(returned, trial._params.unread)
+
+
+def _count_optimizer_steps(trial: Trial) -> None:
+    """So that a loop that reports once an epoch, and dies in its first, still has a memory curve."""
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    own_pid = os.getpid()
+
+    def count(*_: object) -> None:
+        if os.getpid() == own_pid and not torch.compiler.is_compiling():
+            trial._count_step("update")
+
+    register_optimizer_step_post_hook(count)
 
 
 def _print_traceback(error: BaseException, task: Task | None) -> None:

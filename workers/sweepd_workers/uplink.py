@@ -9,7 +9,9 @@ from collections.abc import Callable
 
 from sweepd.connection import Connection
 from sweepd.errors import InputError, Unavailable
+from sweepd.findings import Findings
 from sweepd.protocol import (
+    MAX_FINDINGS_PER_BATCH,
     MAX_LOG_PER_BATCH,
     MAX_REPORTS_PER_BATCH,
     Assignment,
@@ -44,6 +46,7 @@ class Uplink:
         self._sequence = 0
         self._changed = threading.Condition()
         self._reports: deque[Report] = deque()
+        self._findings: list[Findings] = []
         self._log = ""
         self._question = 0
         self._finishing = False
@@ -57,6 +60,10 @@ class Uplink:
             if question:
                 self._question = question
                 self._changed.notify()
+
+    def add_findings(self, findings: Findings) -> None:
+        with self._changed:
+            self._findings.append(findings)
 
     def add_log(self, text: str) -> None:
         with self._changed:
@@ -93,9 +100,9 @@ class Uplink:
         with self._changed:
             while not (self._question or self._finishing or len(self._reports) >= MAX_REPORTS_PER_BATCH):
                 self._changed.wait(min(BATCH_SECONDS, self._heartbeat))
-                if self._reports or self._log or time.monotonic() >= heartbeat_at:
+                if self._has_news() or time.monotonic() >= heartbeat_at:
                     break
-            if self._finishing and not (self._reports or self._log):
+            if self._finishing and not self._has_news():
                 return None
             reports: list[Report] = []
             points = 0
@@ -103,11 +110,22 @@ class Uplink:
                 reports.append(self._reports.popleft())
                 points += len(reports[-1].values)
             text, self._log = self._log[:MAX_LOG_PER_BATCH], self._log[MAX_LOG_PER_BATCH:]
+            findings, self._findings = self._findings[:MAX_FINDINGS_PER_BATCH], self._findings[MAX_FINDINGS_PER_BATCH:]
             # A question goes with the batch that holds the last report before it.
             question, self._question = (0, self._question) if self._reports else (self._question, 0)
         self._sequence += 1
-        batch = Batch(token=self._token, sequence=self._sequence, reports=reports, log=text, verdict_due=bool(question))
+        batch = Batch(
+            token=self._token,
+            sequence=self._sequence,
+            reports=reports,
+            log=text,
+            findings=findings,
+            verdict_due=bool(question),
+        )
         return batch, question
+
+    def _has_news(self) -> bool:
+        return bool(self._reports or self._findings or self._log)
 
     def _deliver(self, path: str, message: Batch | Finish) -> bytes:
         failures = 0

@@ -145,7 +145,7 @@ class Worker:
             self._folders.for_trial(assignment) as task,
             self._launcher.launch(task, self._cores.threads()) as process,
         ):
-            return Relay(process, uplink, self._shutdown).follow()
+            return Relay(process, uplink, self._shutdown, assignment.rules.metric.name).follow()
 
 
 def _connect(settings: Settings) -> Connection:

@@ -1,9 +1,11 @@
 """What the holder of a trial may write: reports while it runs, and one result."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from sweepd.errors import Refused
+from sweepd.findings import MAX_NOTES, Findings
+from sweepd.memory import CURVES as MEMORY_CURVES
 from sweepd.protocol import Batch, EndState, Finish, Outcome, Receipt, Verdict
 from sweepd.text import did_you_mean, listed, shortened
 from sweepd.watch import non_finite_reason, watched_losses
@@ -25,6 +27,8 @@ def report(store: Store, batch: Batch, lease: float) -> Receipt:
         tx.attempts.update(attempt.id, expires_at=tx.now + lease, sequence=max(attempt.sequence, batch.sequence))
         if batch.sequence > attempt.sequence and (batch.reports or batch.log):
             _record(tx, attempt, batch)
+        if batch.sequence > attempt.sequence and batch.findings:
+            _record_findings(tx, attempt, batch.findings)
     if attempt.verdict or not batch.verdict_due:
         return Receipt(stop=attempt.verdict)
     return Receipt(stop=_judge(store, attempt))
@@ -81,6 +85,17 @@ def _record(tx: Transaction, attempt: AttemptRow, batch: Batch) -> None:
     )
 
 
+def _record_findings(tx: Transaction, attempt: AttemptRow, news: Sequence[Findings]) -> None:
+    trial = tx.trials.get(attempt.trial_id)
+    notes, split = {note["kind"]: note for note in trial.notes or ()}, trial.split
+    for findings in news:
+        notes |= {note.kind: note.model_dump() for note in findings.notes}
+        split = findings.split.model_dump() if findings.split else split
+        if findings.layers:
+            tx.layers.put(attempt.id, findings.layers)
+    tx.trials.update(trial.id, notes=list(notes.values())[:MAX_NOTES], split=split)
+
+
 def _judge(store: Store, attempt: AttemptRow) -> Verdict | None:
     """Thinks outside the write lock, then stores what it found."""
     with store.read() as tx:
@@ -117,6 +132,8 @@ def _settle(tx: Transaction, sweep: SweepRow, trial: TrialRow, outcome: Outcome)
         tx.trials.update(trial.id, value=value, rungs=_rung_values(tx, sweep, trial))
     elif state == "nan":
         tx.trials.update(trial.id, value=None)
+    if outcome.diagnosis and state != "completed":
+        tx.trials.update(trial.id, diagnosis=outcome.diagnosis)
     end_trial(tx, sweep, trial.id, state, reason)
 
 
@@ -126,7 +143,7 @@ def _final_state(metric: str, trial: TrialRow, outcome: Outcome) -> tuple[EndSta
         return outcome.state, outcome.reason or "Its worker gave no reason; read its log."
     value = trial.metrics.get(metric) if outcome.value is None else outcome.value
     if value is None:
-        return "failed", _never_reported(metric, trial.metrics)
+        return "failed", _never_reported(metric, set(trial.metrics) - set(MEMORY_CURVES))
     if not math.isfinite(value):
         return "nan", non_finite_reason(metric, value, "at the end")
     return "completed", None
@@ -136,7 +153,7 @@ def _never_reported(metric: str, names: Collection[str]) -> str:
     if not names:
         return f"It never reported `{metric}`; call `trial.report` with it, or return it as a plain number."
     reported = shortened(listed(f"`{name}`" for name in sorted(names)), 300)
-    if metric.startswith("val_") and set(names) - {"skipped_updates"} == {"loss", "grad_norm", "lr"}:
+    if metric.startswith("val_") and {"epoch_loss", "grad_norm", "lr"} <= set(names) and "val_loss" not in names:
         return f"It never reported `{metric}`, only {reported}; pass `val_data` to `trial.fit`."
     fix = did_you_mean(metric, names).rstrip(".") or "; set `metric` to one of those."
     return f"It never reported `{metric}`, only {reported}{fix}"

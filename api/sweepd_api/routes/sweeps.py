@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query
 from pydantic import AfterValidator
 
+from sweepd.findings import LayerSample
 from sweepd.protocol import Count, Curve, Page, SweepInfo, TrialInfo, TrialState
 from sweepd.spec import SweepSpec
 from sweepd.text import storable
@@ -98,6 +99,14 @@ def read_curve(
 ) -> Page[tuple[int, float]]:
     """Every `[step, value]` of one metric, in the order reported."""
     return sweeps.curve(server.store, sweep_id, number, name, after, limit)
+
+
+@reading.get("/{sweep_id}/trials/{number}/layers")
+def read_layers(
+    server: ThisServer, sweep_id: Text, number: Count, after: After = None, limit: Limit = 50
+) -> Page[LayerSample]:
+    """Each layer's gradient norm and update-to-weight ratio, at some of the updates of `trial.fit`."""
+    return sweeps.layers(server.store, sweep_id, number, after, limit)
 
 
 @reading.get("/{sweep_id}/trials/{number}/log")

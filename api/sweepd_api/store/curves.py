@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sqlalchemy import Connection, insert, select
+from sqlalchemy import Connection, ScalarSelect, insert, select
 
 from sweepd.protocol import Report
 from sweepd_api.store.schema import attempts, points
@@ -18,6 +18,11 @@ class Point(NamedTuple):
     position: float
     length: float | None
     value: float
+
+
+def latest_attempt(trial: TrialRow) -> ScalarSelect[int]:
+    query = select(attempts.c.id).where(attempts.c.trial_id == trial.id, attempts.c.number == trial.attempts)
+    return query.scalar_subquery()
 
 
 @dataclass(frozen=True)
@@ -44,10 +49,9 @@ class Curves:
         return len(rows)
 
     def of(self, trial: TrialRow, name: str, *, after: int | None = None, limit: int | None = None) -> list[Point]:
-        latest = select(attempts.c.id).where(attempts.c.trial_id == trial.id, attempts.c.number == trial.attempts)
         query = (
             select(*(points.c[column] for column in Point._fields))
-            .where(points.c.attempt_id == latest.scalar_subquery(), points.c.name == name)
+            .where(points.c.attempt_id == latest_attempt(trial), points.c.name == name)
             .order_by(points.c.ordinal)
             .limit(limit)
         )

@@ -17,6 +17,7 @@ from sweepd.errors import InputError, Unavailable
 from sweepd_api.store.attempts import Attempts
 from sweepd_api.store.curves import Curves
 from sweepd_api.store.engines import make_engine, parse_url
+from sweepd_api.store.layers import Layers
 from sweepd_api.store.logs import Logs
 from sweepd_api.store.migrate import is_current, migrate
 from sweepd_api.store.sweeps import Sweeps
@@ -36,6 +37,7 @@ class Transaction:
         self.trials = Trials(connection)
         self.attempts = Attempts(connection)
         self.curves = Curves(connection)
+        self.layers = Layers(connection)
         self.logs = Logs(connection)
 
     @cached_property

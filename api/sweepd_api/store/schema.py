@@ -71,6 +71,9 @@ trials = Table(
     Column("log_size", BigInteger, nullable=False),
     Column("started_at", Double, nullable=False),
     Column("ended_at", Double),
+    Column("diagnosis", JSON(none_as_null=True)),
+    Column("notes", JSON(none_as_null=True)),
+    Column("split", JSON(none_as_null=True)),
     UniqueConstraint("sweep_id", "number"),
     CheckConstraint("(state IN ('queued', 'running', 'paused')) = (ended_at IS NULL)", name="ended"),
     CheckConstraint("state != 'completed' OR value IS NOT NULL", name="completed_has_value"),
@@ -113,6 +116,14 @@ points = Table(
     Column("length", Double),
     Column("value", Double),  # NULL is NaN, which SQLite cannot hold
     sqlite_with_rowid=False,
+)
+
+layers = Table(
+    "layers",
+    metadata,
+    Column("attempt_id", Id, ForeignKey("attempts.id", ondelete="CASCADE"), primary_key=True),
+    Column("step", BigInteger, primary_key=True),
+    Column("sample", Text, nullable=False),  # as the API sends it
 )
 
 logs = Table(

@@ -9,7 +9,15 @@ from sqlalchemy import BigInteger, Connection, RowMapping, Select, func, insert,
 from sweepd.protocol import TrialState
 from sweepd_api.store.schema import trials
 
-NOTHING_REPORTED: dict[str, Any] = {"value": None, "position": 0, "length": None, "rungs": [], "metrics": {}}
+NOTHING_REPORTED: dict[str, Any] = {
+    "value": None,
+    "position": 0,
+    "length": None,
+    "rungs": [],
+    "metrics": {},
+    "notes": None,
+    "split": None,
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,9 @@ class TrialRow:
     log_size: int
     started_at: float
     ended_at: float | None
+    diagnosis: dict[str, Any] | None
+    notes: list[dict[str, Any]] | None
+    split: dict[str, int] | None
 
 
 @dataclass(frozen=True)

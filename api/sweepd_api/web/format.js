@@ -7,6 +7,12 @@ export function brief(value) {
   return Math.abs(rounded) >= 1e6 || Math.abs(rounded) < 1e-4 ? rounded.toExponential() : String(rounded);
 }
 
+// A parameter, with what ran instead if the trial's batches were cut.
+export function setting({ params, split }, name) {
+  const ran = split?.[name] ?? params[name];
+  return ran === params[name] ? brief(ran) : `${brief(params[name])} → ${ran}`;
+}
+
 export function duration(seconds) {
   const minutes = Math.round(seconds / 60);
   if (seconds < 90) return `${Math.max(Math.round(seconds), 1)} s`;

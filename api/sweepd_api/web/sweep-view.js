@@ -3,7 +3,7 @@ import { get, getAll, usePolling } from "./api.js";
 import { Curves } from "./curves.js";
 import { brief, hasEnded, moment, progress } from "./format.js";
 import { TrialTable } from "./trial-table.js";
-import { html, Loaded, OutcomeBar, Sentence, State, tone } from "./widgets.js";
+import { html, Loaded, Notes, OutcomeBar, Sentence, State, tone } from "./widgets.js";
 
 // An ended trial never changes, so only those from the first unended one onward are read again.
 async function load(id, previous) {
@@ -51,10 +51,11 @@ const Best = ({ sweep: { best, reason, spec } }) => html`
     html`
       <p class="figure">${brief(best.value)} <span class="faint">${spec.metric.name}</span></p>
       <dl>
-        ${Object.entries(best.params).map(
+        ${Object.entries({ ...best.params, ...best.split }).map(
           ([name, value]) => html`<dt>${name}</dt><dd title=${JSON.stringify(value)}>${brief(value)}</dd>`,
         )}
       </dl>
+      <${Notes} notes=${best.notes} />
     `}
   </section>
 `;

@@ -1,7 +1,7 @@
 import { useEffect, useState } from "preact/hooks";
 import { getAll, usePolling } from "./api.js";
-import { asOnScreen, brief, hasEnded, percent } from "./format.js";
-import { html, Sentence, State } from "./widgets.js";
+import { asOnScreen, brief, hasEnded, percent, setting } from "./format.js";
+import { html, Notes, Sentence, State } from "./widgets.js";
 
 const ROWS = 100;
 
@@ -46,10 +46,11 @@ export function TrialTable({ sweep, trials, focus, onFocus }) {
         </td>
         <td class="number">${trial.progress !== null && percent(trial.progress)}</td>
         <td class="number ${trial.state === "completed" ? "" : "faint"}">${trial.value !== null && brief(trial.value)}</td>
-        ${swept.map((name) => html`<td class="number">${brief(trial.params[name])}</td>`)}
+        ${swept.map((name) => html`<td class="number">${setting(trial, name)}</td>`)}
         ${reasonFits && html`<td class="reason"><${Sentence} text=${trial.reason} /></td>`}
       </tr>
       ${!reasonFits && trial.reason && below(html`<span class="faint"><${Sentence} text=${trial.reason} /></span>`)}
+      ${trial.notes.length > 0 && below(html`<${Notes} notes=${trial.notes} />`)}
       ${opened === trial.number && below(html`<${Log} id=${sweep.id} trial=${trial} />`)}
     </tbody>
   `;

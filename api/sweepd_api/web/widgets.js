@@ -24,6 +24,9 @@ export const State = ({ state }) => html`<span class="state ${tone(state)}">${st
 export const Sentence = ({ text }) =>
   (text ?? "").split(/`([^`]+)`/).map((part, index) => (index % 2 ? html`<code>${part}</code>` : part));
 
+export const Notes = ({ notes }) =>
+  notes.map((note) => html`<p class="note"><span class="tag">note</span> <${Sentence} text=${note.message} /></p>`);
+
 export function OutcomeBar({ sweep }) {
   const counts = Object.entries(sweep.counts);
   return html`

@@ -1,0 +1,112 @@
+"""Turns whatever ends a training into a `TrainingError` with a diagnosis."""
+
+import contextlib
+import math
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from sweepd.errors import TrainingError, TrialStopped
+from sweepd.faults import known_fault
+from sweepd.findings import Diagnosis
+from sweepd.memory import Circumstances, MemoryLog, diagnose_shortage, shortage_in
+from sweepd.training.autopsy.causes import UNKNOWN, Causes
+from sweepd.training.autopsy.replay import replay
+from sweepd.training.data import Batch
+from sweepd.training.feeder import Feeder
+from sweepd.training.journal import NonFiniteMetric
+from sweepd.training.listener import Diverged, Listener
+from sweepd.training.losses import Objective
+from sweepd.training.tally import NonFinite
+from sweepd.training.update import Updater
+from sweepd.training.validation import Validation, in_eval_mode
+
+
+@dataclass(frozen=True)
+class Examiner:
+    objective: Objective
+    causes: Causes
+    feeder: Feeder
+    updater: Updater
+    validation: Validation
+    memory: MemoryLog
+    listener: Listener
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+            self._check_the_end()
+        except NonFinite as death:
+            diagnosis = self._replayed(self.feeder, death.window.batches)
+            raise self._nan(str(death), diagnosis, update=death.window.update) from None
+        except NonFiniteMetric as death:
+            raise self._nan(str(death), self._bad_validation(), during="validation") from None
+        except (Diverged, TrialStopped):
+            if reason := self.listener.divergence():
+                finding, _, advice = reason.rstrip(".").rpartition("; ")
+                self.listener.explain(self._counted(replace(self.causes.explosion(), finding=finding, advice=advice)))
+            raise
+        except TrainingError:
+            raise
+        except Exception as error:
+            if shortage := shortage_in(error):
+                traceback.clear_frames(error.__traceback__)
+                raise diagnose_shortage(shortage, self.memory, self._beyond_batches()).as_error("oom") from error
+            if (fault := known_fault(error)) and fault[0] == "crashed":
+                raise self._counted(fault[1]).as_error("crashed") from error
+            raise
+
+    def _check_the_end(self) -> None:
+        """For what no later update is left to bring out."""
+        tally, notebook = self.causes.tally, self.causes.notebook
+        if tally.losses and tally.last and math.inf in self.causes.layers.growth().values():
+            raise NonFinite("The last update left weights that are NaN or infinite", tally.last)
+        if not tally.losses and tally.last:
+            diagnosis = self._replayed(self.feeder, tally.last.batches)
+            if diagnosis.cause not in ("half_precision_overflow", "unknown"):
+                raise self._nan("No update was finite", diagnosis)
+            why = (
+                "the fp16 loss scale was still settling; train for longer"
+                if self.objective.precision.scaler
+                else "every batch had a weight of zero; check the labels"
+            )
+            notebook.note("no_update", f"The weights never changed, since {why}.")
+        elif self.validation.bad_batch:
+            diagnosis = self._bad_validation()
+            notebook.note("bad_validation", f"`val_loss` is not finite: {diagnosis.reason}", **diagnosis.as_dict())
+
+    def _bad_validation(self) -> Diagnosis:
+        if self.validation.bad_batch is None:
+            advice = "check `metrics` and `evaluate` for an empty mean or a division by zero"
+            return Diagnosis("bad_metric", "no validation batch had a non-finite loss", advice)
+        with in_eval_mode(self.objective.model):
+            diagnosis = self._replayed(self.validation.feeder, [self.validation.bad_batch])
+        return replace(diagnosis, finding=f"in `val_data`, {diagnosis.finding}")
+
+    def _replayed(self, feeder: Feeder, batches: Sequence[Batch]) -> Diagnosis:
+        try:
+            return self.causes.of_nan(lambda half: replay(self.objective, feeder.again(batches), in_half=half))
+        except Exception as error:  # such as too little memory for fp32; the NaN is still the news
+            return replace(UNKNOWN, evidence={"replay_error": f"{type(error).__name__}: {error}"})
+
+    def _nan(self, seen: str, diagnosis: Diagnosis, **evidence: object) -> TrainingError:
+        diagnosis = replace(
+            diagnosis, finding=f"{seen}: {diagnosis.finding}", evidence={**evidence, **diagnosis.evidence}
+        )
+        return self._counted(diagnosis).as_error("nan")
+
+    def _counted(self, diagnosis: Diagnosis) -> Diagnosis:
+        tally = self.causes.tally
+        return replace(diagnosis, evidence={**diagnosis.evidence, "updates": tally.updates, "skipped": tally.skipped})
+
+    def _beyond_batches(self) -> Circumstances:
+        """Where memory ran out, when smaller batches would not have helped."""
+        if self.updater.is_stepping:
+            advice = 'its state does not fit, so try `optimizer="sgd"`, `freeze`, or a smaller model'
+            return Circumstances("in the optimizer's step", advice, evidence={"during": "optimizer"})
+        if self.validation.is_evaluating:
+            return Circumstances(
+                "in `evaluate`", "score the data in smaller batches there", evidence={"during": "evaluate"}
+            )
+        return Circumstances("between batches", "try a smaller model, or fewer loader workers")

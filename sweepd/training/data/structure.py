@@ -1,0 +1,113 @@
+"""Looks inside batches: tuples, lists, dicts, Hugging Face encodings and dataclasses, nested in any way."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import default_collate
+
+from sweepd.errors import InputError
+
+
+def leaves(batch: Any, path: str = "batch") -> Iterator[tuple[str, Any]]:
+    """Each thing in `batch` that is no container, with the expression that reaches it."""
+    if _is_leaf(batch):
+        yield path, batch
+    elif isinstance(batch, Mapping):
+        for key, value in batch.items():
+            yield from leaves(value, f"{path}[{key!r}]")
+    elif names := getattr(batch, "_fields", None) or _field_names(batch):
+        for name in names:
+            yield from leaves(getattr(batch, name), f"{path}.{name}")
+    else:
+        for index, item in enumerate(batch):
+            yield from leaves(item, f"{path}[{index}]")
+
+
+def tensors(batch: Any) -> list[tuple[str, torch.Tensor]]:
+    return [(path, leaf) for path, leaf in leaves(batch) if isinstance(leaf, torch.Tensor)]
+
+
+def mapped(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """A batch of the same types, with `change` applied to each leaf."""
+    if _is_leaf(batch):
+        return change(batch)
+    if isinstance(batch, list | tuple):
+        items = [mapped(item, change) for item in batch]
+        return batch._make(items) if hasattr(batch, "_make") else type(batch)(items)
+    if isinstance(batch, Mapping):
+        changed = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, value in batch.items():
+            changed[key] = mapped(value, change)
+        return changed
+    return _with_fields(batch, {name: mapped(getattr(batch, name), change) for name in _field_names(batch)})
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf if leaf.device == device else leaf.to(device, non_blocking=device.type == "cuda")
+        return leaf.to(device) if callable(getattr(leaf, "to", None)) else leaf
+
+    if type(batch) is list and all(type(each) is torch.Tensor for each in batch):  # the usual batch, more quickly
+        return [move(each) for each in batch]
+    return mapped(batch, move)
+
+
+def collate(samples: list[Any]) -> Any:
+    """PyTorch's default, and dataclasses too."""
+    if names := _field_names(samples[0]):
+        columns = {name: [getattr(sample, name) for sample in samples] for name in names}
+        return _with_fields(samples[0], {name: None if c[0] is None else collate(c) for name, c in columns.items()})
+    try:
+        return default_collate(samples)
+    except (RuntimeError, TypeError) as error:
+        if not any(sign in str(error) for sign in ("equal size", "not resizable", "default_collate:")):
+            raise
+        raise InputError(
+            f"The samples cannot be stacked into a batch ({error}); pass a `collate_fn` that pads or converts them."
+        ) from None
+
+
+def row_count(batch: Any) -> int | None:
+    """The length of the first tensor."""
+    return next((len(tensor) for _, tensor in tensors(batch) if tensor.ndim), None)
+
+
+def has_rows_of_samples(batch: Any, batch_size: int | None) -> bool:
+    """Whether slicing each leaf plainly gives a batch of fewer samples."""
+    rows, found = row_count(batch), dict(leaves(batch))
+    parts = [leaf for leaf in found.values() if leaf is not None]
+    if not all(_is_texts(part) or (type(part) is torch.Tensor and part.ndim and not part.is_sparse) for part in parts):
+        return False
+    if any(len(part) != rows for part in parts) or (batch_size and (rows or 0) > batch_size):
+        return False
+    # If all agree in their second dimension too, that one may count the samples, and the first be time.
+    widths = {getattr(part, "shape", ())[1:2] for part in parts}
+    could_be_time_first = len(widths) == 1 and widths != {()} and "batch['input_ids']" not in found
+    return not could_be_time_first or (rows == batch_size and widths != {(rows,)})
+
+
+def _is_leaf(item: Any) -> bool:
+    if isinstance(item, torch.Tensor | PackedSequence) or _is_texts(item):
+        return True
+    return not (isinstance(item, list | tuple | Mapping) or _field_names(item))
+
+
+def _is_texts(item: Any) -> bool:
+    return type(item) in (list, tuple) and bool(item) and all(isinstance(each, str) for each in item)
+
+
+def _field_names(item: Any) -> list[str]:
+    is_instance = dataclasses.is_dataclass(item) and not isinstance(item, type)
+    return [field.name for field in dataclasses.fields(item)] if is_instance else []
+
+
+def _with_fields(original: Any, fields: Mapping[str, Any]) -> Any:
+    changed = copy.copy(original)
+    for name, value in fields.items():
+        object.__setattr__(changed, name, value)  # frozen ones too, and without running `__post_init__` again
+    return changed

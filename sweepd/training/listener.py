@@ -1,0 +1,55 @@
+"""All that a training knows of the sweep around it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from sweepd.divergence import DivergenceDetector
+from sweepd.findings import Diagnosis, Findings
+
+
+class Listener(Protocol):
+    """Hears a training's figures, and may end it by raising."""
+
+    rungs: Sequence[float]  # shares of the training at which it wants a validation
+    metric: str | None  # the figure that must stay finite
+
+    def begin(self, length: int) -> None: ...
+
+    def hear(self, figures: Mapping[str, float], update: int, position: int) -> None: ...
+
+    def learn(self, findings: Findings) -> None: ...
+
+    def divergence(self) -> str | None:
+        """The reason, if it has ended the training for diverging."""
+
+    def explain(self, diagnosis: Diagnosis) -> None:
+        """The evidence for that."""
+
+
+class Diverged(Exception):
+    pass
+
+
+class Alone:
+    """Outside a sweep there is no pruner, so divergence is caught here."""
+
+    rungs: Sequence[float] = ()
+    metric: str | None = None
+
+    def begin(self, length: int) -> None:
+        self._detector = DivergenceDetector("loss")
+
+    def hear(self, figures: Mapping[str, float], update: int, position: int) -> None:
+        self._detector.add(figures.get("loss", math.nan))
+        if self._detector.diverged:
+            raise Diverged
+
+    def learn(self, findings: Findings) -> None:
+        pass
+
+    def divergence(self) -> str | None:
+        return self._detector.reason() if self._detector.diverged else None
+
+    def explain(self, diagnosis: Diagnosis) -> None:
+        raise diagnosis.as_error("diverged") from None

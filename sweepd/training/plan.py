@@ -1,0 +1,90 @@
+"""Groups batches into windows of one update each, and says how far along each is and when to validate."""
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, islice
+
+from sweepd.errors import InputError
+from sweepd.training.data import Batch, Source
+from sweepd.training.history import Notebook
+
+
+@dataclass(slots=True)
+class Window:
+    batches: list[Batch]
+    samples: int
+    update: int  # from 1
+    start: int  # positions, out of the plan's length
+    end: int
+    is_last: bool
+    ends_round: bool  # of an epoch, or of `validate_every` updates
+    validates: bool  # there, and at the sweep's rungs
+
+
+class Plan:
+    """Progress is in samples where they can be counted, so that it means the same for every batch size."""
+
+    def __init__(
+        self,
+        source: Source,
+        notebook: Notebook,
+        epochs: int,
+        max_steps: int | None,
+        accumulation: int,
+        validate_every: int | None,
+        rungs: Sequence[float],
+    ) -> None:
+        if not (max_steps or source.can_restart or epochs == 1):
+            raise InputError("`data` is an iterator, which can be read only once; pass something that can start again.")
+        if max_steps and epochs != 1:
+            notebook.note("epochs_ignored", f"`max_steps` sets the length, so `epochs={epochs}` is ignored; drop one.")
+        self.source = source
+        self._notebook = notebook
+        self._epochs = epochs
+        self._max_steps = max_steps
+        self.accumulation = accumulation
+        self.validate_every = validate_every
+        self._rungs = rungs
+        self._window_size = (source.batch_size or 1) * accumulation
+        self._epoch_length = source.length or 1  # with no length, only whole epochs can be counted
+        self.length = max_steps * self._window_size if max_steps else epochs * self._epoch_length
+        self.updates = max_steps or (epochs * -(-source.batch_count // accumulation) if source.batch_count else None)
+
+    def windows(self) -> Generator[Window, None, None]:
+        update = position = 0
+        for epoch in count():
+            seen = 0
+            for batches, ends_epoch in self._groups(epoch):
+                update += 1
+                samples = sum(batch.size for batch in batches)
+                seen += len(batches) if self.source.counts_batches else samples
+                start, position = position, self._position(update, epoch, seen, ends_epoch)
+                is_last = position == self.length or (ends_epoch and not self._can_go_on(update))
+                ends_round = is_last or (update % self.validate_every == 0 if self.validate_every else ends_epoch)
+                at_rung = any(start / self.length < rung <= position / self.length for rung in self._rungs)
+                yield Window(batches, samples, update, start, position, is_last, ends_round, ends_round or at_rung)
+                if is_last:
+                    return
+
+    def _groups(self, epoch: int) -> Iterator[tuple[list[Batch], bool]]:
+        """Looks one batch ahead, since a stream does not say when it will end."""
+        batches = self.source.epoch(epoch)
+        ahead = next(batches, None)
+        if ahead is None:
+            again = f" in epoch {epoch + 1}; its `__iter__` must start afresh" if epoch else "; check how it was loaded"
+            raise InputError(f"`data` has no samples{again}.")
+        while ahead is not None:
+            group = [ahead, *islice(batches, self.accumulation - 1)]
+            ahead = next(batches, None)
+            yield group, ahead is None
+
+    def _position(self, update: int, epoch: int, seen: int, ends_epoch: bool) -> int:
+        if self._max_steps:
+            return update * self._window_size
+        return epoch * self._epoch_length + (self._epoch_length if ends_epoch else min(seen, self._epoch_length - 1))
+
+    def _can_go_on(self, update: int) -> bool:
+        if not self.source.can_restart:
+            message = f"`data` ran out after {update:,} of {self._max_steps:,} updates; pass one that can start again."
+            self._notebook.note("data_ran_out", message, updates=update)
+        return self.source.can_restart

@@ -1,0 +1,74 @@
+"""Every update's outcome, and the rules by which non-finite ones end a training."""
+
+import math
+from array import array
+from typing import NamedTuple
+
+from sweepd.training.plan import Window
+from sweepd.training.precision import COLLAPSED_SCALE, Precision
+
+MAX_SKIPS_RUNNING = 20
+
+
+class Reading(NamedTuple):
+    """An `Update`, read back."""
+
+    loss: float
+    weight: float
+    grad_norm: float
+    skipped: float
+    zeroed: float
+    loss_scale: float
+
+
+class NonFinite(Exception):
+    """The training cannot go on. The message says how that was seen; `window` is the one to replay."""
+
+    def __init__(self, seen: str, window: Window) -> None:
+        super().__init__(seen)
+        self.window = window
+
+
+class Tally:
+    def __init__(self, precision: Precision, on_nonfinite: str) -> None:
+        self.losses, self.grad_norms = array("d"), array("d")  # of the updates that were applied
+        self.updates = self.skipped = self.zeroed = 0
+        self.last: Window | None = None
+        self.first_skipped: Window | None = None
+        self._has_scaler = precision.scaler is not None
+        self._most_running = 1 if on_nonfinite == "stop" else MAX_SKIPS_RUNNING
+        self._running = 0
+        self._first_bad: Window | None = None  # since the last update that was applied, so it met today's weights
+
+    def could_end_within(self, updates: int) -> bool:
+        return self._running > 0 and self._running + updates >= self._most_running
+
+    def count(self, window: Window, update: Reading) -> None:
+        self.updates, self.last = window.update, window
+        if not update.skipped:
+            self.losses.append(update.loss)
+            self.grad_norms.append(update.grad_norm)
+            self.zeroed += int(update.zeroed)
+            self._running, self._first_bad = 0, None
+        elif update.weight and self._has_scaler and math.isfinite(update.loss):
+            if update.loss_scale < COLLAPSED_SCALE:
+                raise NonFinite(f"The fp16 loss scale collapsed to {update.loss_scale:.1g}", window)
+        elif update.weight:
+            self._count_skip(window, "gradient" if math.isfinite(update.loss) else "loss")
+
+    def _count_skip(self, window: Window, what: str) -> None:
+        self.skipped += 1
+        self._running += 1
+        self._first_bad = self._first_bad or window
+        self.first_skipped = self.first_skipped or window
+        if self._running >= self._most_running or (window.is_last and not self.losses):
+            start = self._first_bad.update
+            when = (
+                f"for {self._running} updates running, from update {start:,}"
+                if self.losses
+                else "from the first update"
+            )
+            raise NonFinite(
+                f"The {what} was NaN or infinite {f'at update {start:,}' if self._most_running == 1 else when}",
+                self._first_bad,
+            )

@@ -1,0 +1,206 @@
+"""Whatever form the data has, and however it is loaded, the training is the same."""
+
+import ctypes
+import faulthandler
+import itertools
+import multiprocessing
+import os
+import random
+import resource
+import signal
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, get_worker_info
+
+from support import eventually, is_alive
+from training import assert_same_weights, fit, limited, mse, network, notes, plain_loop, samples
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+X, Y = samples(22)
+PAIRS = list(zip(X, Y, strict=True))
+
+
+@dataclass(frozen=True)
+class Example:
+    x: torch.Tensor
+    y: torch.Tensor
+    name: str = "text"
+    extra: None = None
+
+
+class Stream(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return (self.items[index] for index in range(len(self.items)))
+
+
+class Claiming(Stream):
+    def __len__(self):
+        return 9
+
+
+class OwnLoader(DataLoader):
+    pass
+
+
+class Augmented(Dataset):
+    def __init__(self, in_worker=lambda index: None):
+        self.in_worker = in_worker
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        if get_worker_info():
+            self.in_worker(index)
+        return X[index] + random.random() + np.random.rand() + torch.rand(()), Y[index]
+
+
+def trained(data, loss=mse, dropout=0.0, **options):
+    model = network(nn.Dropout(dropout))
+    history = fit(model, data, loss, **{"epochs": 2, "accumulation_steps": 2, "shuffle": False, **options})
+    return model, history
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        (Stream(PAIRS), {"batch_size": 4}),
+        (Claiming(PAIRS), {"batch_size": 4}),
+        (Stream(PAIRS), {"batch_size": 4, "num_workers": 2}),
+        ([Example(x, y) for x, y in PAIRS], {"batch_size": 4, "loss": lambda m, b: mse(m, (b.x, b.y))}),
+        (DataLoader(TensorDataset(X, Y), 4), {}),
+        (DataLoader(PAIRS, 16), {"batch_size": 4}),
+        (DataLoader(Stream(PAIRS), 16), {"batch_size": 4}),
+        (DataLoader(range(22), 4, collate_fn=lambda rows: (X[rows], Y[rows])), {}),
+        (DataLoader(PAIRS, batch_sampler=[rows.tolist() for rows in torch.arange(22).split([1, 7, 5, 3, 6])]), {}),
+        (DataLoader(list(zip(X.split(4), Y.split(4), strict=True)), batch_size=None), {}),
+        (OwnLoader(PAIRS, 4, num_workers=1, persistent_workers=True), {"batch_size": 4}),
+    ],
+)
+def test_every_form_of_data_is_plain_batches_of_eight(data, options):
+    theirs = network(nn.Identity())
+    plain_loop(theirs, (X, Y), mse, torch.optim.Adam(theirs.parameters()), 8, 2)
+    ours, history = trained(data, val_data=data, **options)
+    assert_same_weights(ours, theirs)
+    assert history["val_loss"][-1] == (6, pytest.approx(mse(theirs, (X, Y)).item(), abs=1e-12))
+
+
+def test_a_loader_keeps_its_shuffling_sampler_and_drop_last():
+    def seen(loader):
+        batches = []
+        fit(network(), loader, lambda m, rows: batches.append(rows.tolist()) or mse(m, (X[rows], Y[rows])), epochs=2)
+        return batches
+
+    shuffled = seen(DataLoader(range(10), 4, shuffle=True, drop_last=True))
+    assert ([len(batch) for batch in shuffled], shuffled[:2] != shuffled[2:]) == ([4] * 4, True)
+    assert shuffled == seen(DataLoader(range(10), 4, shuffle=True, drop_last=True))
+    assert seen(DataLoader(range(10), 2, sampler=[9, 3, 3])) == [[9, 3], [3]] * 2
+
+
+@pytest.mark.parametrize("data", [(X, Y), Stream(PAIRS), itertools.cycle(PAIRS)])
+def test_max_steps_sets_the_length_and_the_schedule_reaches_its_end(data):
+    history = fit(network(), data, mse, batch_size=8, max_steps=10, schedule="linear", lr=1e-2, val_data=(X, Y))
+    assert history["lr"] == [(step, pytest.approx(1e-3 * (11 - step))) for step in range(1, 11)]
+    assert history["val_loss"][-1][0] == 10
+
+
+def test_an_iterator_that_runs_out_ends_the_training_and_says_so():
+    history = fit(network(), iter(PAIRS), mse, batch_size=8, max_steps=10, val_data=(X, Y))
+    assert (history["val_loss"][-1][0], "3 of 10" in notes(history)["data_ran_out"].message) == (3, True)
+
+
+def noisy(model, batch):
+    return mse(model, batch) * (random.random() + np.random.rand())
+
+
+@pytest.mark.parametrize("loss", [noisy, limited(noisy, 2)])
+@pytest.mark.parametrize("data", [Augmented(), Stream(Augmented())])
+def test_the_same_seed_gives_the_same_bits_with_or_without_loader_workers(data, loss):
+    options = {"loss": loss, "dropout": 0.3, "batch_size": 4, "shuffle": True, "val_data": data}
+    alone, history = trained(data, **options)
+    helped, helped_history = trained(data, num_workers=2, **options)
+    assert_same_weights(alone, helped, 0)
+    assert history == helped_history
+    assert "loader_workers" not in notes(helped_history)
+    assert not torch.equal(alone[0].weight, trained(data, seed=1, **options)[0][0].weight)
+
+
+def test_a_cut_batch_has_the_same_augmented_samples():
+    assert_same_weights(trained(Augmented(), limited(mse, 1), batch_size=4)[0], trained(Augmented(), batch_size=4)[0])
+
+
+def segfault(index):
+    if index == 13:
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        ctypes.string_at(0)
+
+
+@pytest.fixture
+def _quick_to_notice(monkeypatch):
+    monkeypatch.setattr(
+        torch.utils.data.dataloader._MultiProcessingDataLoaderIter._try_get_data, "__defaults__", (0.1,)
+    )
+
+
+@pytest.mark.usefixtures("_quick_to_notice")
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda data, workers: {"data": data, "num_workers": workers},
+        lambda data, workers: {"data": Stream(data), "num_workers": min(workers, 1)},
+        lambda data, workers: {"data": DataLoader(data, 4, num_workers=workers)},
+        lambda data, workers: {"data": OwnLoader([*zip(X, Y, strict=True)], 4, num_workers=workers, collate_fn=crash)},
+    ],
+)
+def test_when_a_loader_worker_segfaults_it_carries_on_from_the_same_batch(form):
+    children = set(multiprocessing.active_children())
+    ours, history = trained(**form(Augmented(segfault), 2), batch_size=4)
+    assert_same_weights(ours, trained(**form(Augmented(), 0), batch_size=4)[0], 0)
+    assert "without workers" in notes(history)["loader_workers"].message
+    assert set(multiprocessing.active_children()) <= children
+
+
+def crash(rows):
+    if get_worker_info() and torch.equal(rows[0][0], X[12]):
+        segfault(13)
+    return torch.utils.data.default_collate(rows)
+
+
+@pytest.mark.usefixtures("_quick_to_notice")
+def test_a_worker_that_dies_during_a_step_does_not_break_into_it():
+    children = set(multiprocessing.active_children())
+
+    def killing(model, batch):
+        for worker in set(multiprocessing.active_children()) - children:
+            os.kill(worker.pid, signal.SIGKILL)
+            eventually(lambda worker=worker: not is_alive(worker.pid))
+            signal.pthread_kill(threading.get_ident(), signal.SIGCHLD)
+        return mse(model, batch)
+
+    ours, history = trained(Augmented(), killing, batch_size=2, num_workers=1)
+    assert_same_weights(ours, trained(Augmented(), batch_size=2)[0], 0)
+    assert "loader_workers" in notes(history)
+
+
+def test_the_data_sets_own_error_is_raised_plainly():
+    with pytest.raises(ZeroDivisionError, match=r"^division by zero$"):
+        trained(range(8), collate_fn=lambda rows: 1 / 0, num_workers=1)
+
+
+def test_padded_labels_with_no_weight_get_a_note():
+    def loss(model, batch):
+        return mse(model, batch), *([(batch[2] != -100).sum()] if weighs else [len(batch[0])])
+
+    for weighs in (False, True):
+        history = trained((X, Y, torch.tensor([[1, 2, -100]] * 22)), loss, batch_size=4)[1]
+        assert ("unweighted_tokens" in notes(history)) != weighs
