@@ -61,9 +61,9 @@ def mlp():
 
 def make_task(name, accumulation, clip):
     if name == "mlp":
-        x = torch.randn(1_000 * 32 * accumulation, 32)
+        x = torch.randn(400 * 32 * accumulation, 32)
         return Task(mlp, x, x[:, :10].argmax(1), 32, accumulation, clip)
-    tokens = torch.randint(256, (80 * 8, 64))
+    tokens = torch.randint(256, (30 * 8, 64))
     return Task(Transformer, tokens, (tokens + 1) % 256, 8, accumulation, clip)
 
 
@@ -222,7 +222,7 @@ def ratio(times, name, base):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--only", choices=["sweepd"], help="leave out the peers")
     parser.add_argument("--task", choices=["mlp", "transformer"])
     options = parser.parse_args()

@@ -16,7 +16,7 @@ def blocks(page, language):
 def test_the_readmes_sweep_runs_through_the_clients_example(machine, tmp_path):
     write(tmp_path, {"train.py": blocks("README.md", "python")[0], "sweep.yaml": blocks("README.md", "yaml")[0]})
     machine.serve()
-    machine.start("worker")
+    machine.start("worker", env={"OMP_NUM_THREADS": "1"})
     script = blocks("docs/api.md", "python")[0]
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=machine.env, text=True)
     status = machine.json("status")[0]
@@ -37,4 +37,4 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [heading.lower().replace(" ", "-").replace("`", "") for heading in headings]

@@ -140,7 +140,7 @@ def test_each_death_has_its_cause(trials, fate):
 
 def test_a_leak_in_ones_own_loop_has_its_rate_its_graphs_and_its_curve(trials):
     trial = trials["leaks_graphs"]
-    assert trial.diagnosis["mib_per_step"] == pytest.approx(4, rel=0.5)
+    assert 3 < trial.diagnosis["mib_per_step"] < 12  # 4, and what the allocator cannot reuse
     assert trial.diagnosis["live_graphs"] >= trial.diagnosis["steps"] - 1 > 10
     curve = trial.curve("host_memory_mib")
     assert len(curve) > 10

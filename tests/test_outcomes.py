@@ -176,7 +176,7 @@ FATES = {
     "fit_never_validates": ("failed", "pass `val_data`"),
     "fills_memory": ("oom", "host memory when asking for 64.0 MiB"),
     "numpy_memory": ("oom", "host memory"),
-    "cuda_memory": ("oom", "GPU memory when asking for 2.00 GiB"),
+    "cuda_memory": ("oom", "GPU memory when asking for 2.0 GiB"),
     "cublas_memory": ("oom", "GPU memory"),
     "device_assert": ("crashed", "probably out of range"),
     "segfaults": ("crashed", "SIGSEGV"),

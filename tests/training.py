@@ -7,6 +7,8 @@ from torch import nn
 
 import sweepd
 
+torch.set_num_threads(1)  # the tests already run side by side
+
 
 def network(*middle):
     torch.manual_seed(0)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import optim
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8  # PyTorch's defaults
 
@@ -16,21 +17,31 @@ Tensors = list[torch.Tensor]
 
 
 class Fused(optim.Optimizer):
-    """Does nothing in a step for which `skip`, a flag on the device, is 1."""
+    """Can be told to do nothing by a flag on the device."""
 
     buffers: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, params: Iterable[Any], lr: float, weight_decay: float = 0.0) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
-        self.skip: torch.Tensor | None = None
+        self.skip = torch.zeros((), dtype=torch.float32, device=self.param_groups[0]["params"][0].device)
+        self._one = self.skip + 1
+
+    def step_unless(self, skip: torch.Tensor) -> None:
+        """PyTorch's wrapper around `step` is worth its cost only if there is a hook for it to call."""
+        self.skip = skip
+        self.step() if _global_optimizer_pre_hooks or _global_optimizer_post_hooks else self._step()
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self._step()
+
+    def _step(self) -> None:
         with torch.no_grad():
             for group in self.param_groups:
-                weights = [each for each in group["params"] if each.grad is not None]
+                gradients = [each.grad for each in group["params"]]
+                weights = [each for each, grad in zip(group["params"], gradients, strict=True) if grad is not None]
                 if weights:
                     states = [self.state[each] or self._start(each) for each in weights]
-                    self._step_group(group, weights, [each.grad for each in weights], states)
+                    self._step_group(group, weights, [grad for grad in gradients if grad is not None], states)
 
     def _start(self, weights: torch.Tensor) -> dict[str, torch.Tensor]:
         state: dict[str, torch.Tensor] = self.state[weights]
@@ -48,7 +59,7 @@ class Adam(Fused):
 
     def _step_group(self, group: dict[str, Any], weights: Tensors, gradients: Tensors, states: list[Any]) -> None:
         steps = [state["step"] for state in states]
-        torch._foreach_add_(steps, [torch.ones_like(steps[0]) if self.skip is None else 1 - self.skip] * len(steps))
+        torch._foreach_add_(steps, [self._one - self.skip] * len(steps))
         getattr(torch, self.kernel)(
             weights,
             gradients,

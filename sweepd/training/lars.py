@@ -19,7 +19,7 @@ class Lars(Fused):
     buffers = ("momentum_buffer",)
 
     def _step_group(self, group: dict[str, Any], weights: Tensors, gradients: Tensors, states: list[Any]) -> None:
-        skip = torch.zeros((), dtype=torch.bool) if self.skip is None else self.skip.bool()
+        skip = self.skip.bool()
         for weight, gradient, state in zip(weights, gradients, states, strict=True):
             direction = _rescaled(gradient.to_dense(), weight, group["weight_decay"]) if weight.ndim > 1 else gradient
             velocity = direction.add(state["momentum_buffer"], alpha=MOMENTUM)

@@ -1,5 +1,6 @@
 """Groups batches into windows of one update each, and says how far along each is and when to validate."""
 
+from bisect import bisect
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
@@ -56,12 +57,12 @@ class Plan:
             seen = 0
             for batches, ends_epoch in self._groups(epoch):
                 update += 1
-                samples = sum(batch.size for batch in batches)
+                samples = sum([batch.size for batch in batches])
                 seen += len(batches) if self.source.counts_batches else samples
                 start, position = position, self._position(update, epoch, seen, ends_epoch)
                 is_last = position == self.length or (ends_epoch and not self._can_go_on(update))
                 ends_round = is_last or (update % self.validate_every == 0 if self.validate_every else ends_epoch)
-                at_rung = any(start / self.length < rung <= position / self.length for rung in self._rungs)
+                at_rung = bisect(self._rungs, start / self.length) < bisect(self._rungs, position / self.length)
                 yield Window(batches, samples, update, start, position, is_last, ends_round, ends_round or at_rung)
                 if is_last:
                     return

@@ -3,21 +3,22 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import IntEnum
 
 import numpy as np
 import torch
 
 
-class Use(IntEnum):
+class Use:
+    """What numbers are drawn for. Plain integers, since an Enum's lookups show on a small model."""
+
     ORDER = 1
     LOADING = 2
     FORWARD = 3
     EVALUATION = 4
 
 
-def derive(seed: int, use: Use, *place: int) -> int:
-    return hash((seed, int(use), *place)) % 2**32  # Python salts the hashes of text, but not of numbers
+def derive(seed: int, use: int, *place: int) -> int:
+    return hash((seed, use, *place)) % 2**32  # Python salts the hashes of text, but not of numbers
 
 
 def reseed(seed: int, device: torch.device | None = None) -> None:

@@ -115,8 +115,7 @@ class Updater:
     def _step(self, skip: torch.Tensor) -> None:
         self.is_stepping = True
         if isinstance(self._optimizer, Fused):
-            self._optimizer.skip = skip
-            self._optimizer.step()
+            self._optimizer.step_unless(skip)
         elif not skip:
             self._optimizer.step()
         self.is_stepping = False

@@ -75,6 +75,15 @@ class Chunks(Sequence[Any]):
     def __len__(self) -> int:
         return len(self._starts)
 
+    def __iter__(self) -> Iterator[Any]:
+        size, regular = self._starts.step, self._starts[:-1]
+        if hasattr(self._items, "split"):  # a tensor, which is much quicker to slice many times at once
+            for start in regular[::1_000]:
+                yield from self._items[start : min(start + 1_000 * size, self._starts[-1])].split(size)
+        else:
+            yield from (self._items[start : start + size] for start in regular)
+        yield from (self._items[start : self.end] for start in self._starts[-1:])
+
     def __getitem__(self, index: Any) -> Any:
         start = self._starts[index]
         return self._items[start : self.end if start == self._starts[-1] else start + self._starts.step]

@@ -31,15 +31,16 @@ class IndexedSource(Source):
 
     def epoch(self, number: int) -> Iterator[Batch]:
         epoch = _Epoch(self._data, self._shuffle(number) if number else self._first, self._collate, self._seed, number)
-        return (_IndexedBatch(self, epoch, place) for place in range(len(epoch.order)))
+        return (_IndexedBatch(self, epoch, place, indices) for place, indices in enumerate(epoch.order))
 
     def close(self) -> None:
         self._workers.stop()
 
     def from_workers(self, epoch: "_Epoch", place: int, cut: Cut) -> list[Piece] | None:
         """None if this batch has to be loaded here."""
-        is_redone = self._coming[0] is epoch and place < self._coming[1]
-        if not self._workers.count or is_redone or epoch.is_tensors:
+        if not self._workers.count or epoch.is_tensors:
+            return None
+        if self._coming[0] is epoch and place < self._coming[1]:  # it is being redone
             return None
         if self._coming != (epoch, place, cut):
             remaining = range(place, len(epoch.order))
@@ -88,9 +89,8 @@ class _Epoch:
 
 
 class _IndexedBatch(Batch):
-    def __init__(self, source: IndexedSource, epoch: _Epoch, place: int) -> None:
-        self._source, self._epoch, self._place = source, epoch, place
-        self._indices = epoch.order[place]
+    def __init__(self, source: IndexedSource, epoch: _Epoch, place: int, indices: Any) -> None:
+        self._source, self._epoch, self._place, self._indices = source, epoch, place, indices
         self.loading_draws = not (epoch.is_tensors and isinstance(self._indices, torch.Tensor))
         self.size = len(self._indices) if self.loading_draws else self._indices.numel()
         self.seed = epoch.batch_seed(place)
