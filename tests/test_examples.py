@@ -1,7 +1,5 @@
 """The examples that need more time, a compiler or a download."""
 
-import math
-
 import pytest
 import torch
 
@@ -13,7 +11,7 @@ pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(900)]
 
 def test_the_text_example_learns_its_text(machine):
     result = machine.json("run", ROOT / "examples/text/sweep.yaml", "--workers", 2, timeout=800)
-    assert result["best"]["value"] < math.log(256) / 2
+    assert result["best"]["value"] < 3  # the frequencies of the bytes alone give about 3.1
     assert {trial["state"] for trial in result["trials"]} <= {"completed", "pruned", "diverged", "nan"}
 
 

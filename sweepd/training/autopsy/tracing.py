@@ -13,11 +13,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-import sweepd
 from sweepd.training.data.structure import tensors
 from sweepd.training.patterns import plain_name
 
-_LIBRARIES = tuple(f"{Path(module.__file__ or '').parent}/" for module in (torch, sweepd))
+_LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[2]}/")
 
 
 @dataclass(frozen=True)
