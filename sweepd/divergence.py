@@ -3,6 +3,7 @@
 import math
 from collections import deque
 
+BASELINE = "loss_baseline"  # reported when `loss` is to be measured against this instead of its start
 BLOW_UP_FACTOR = 10
 LEAST_PATIENCE = 4
 MOST_PATIENCE = 100
@@ -30,6 +31,15 @@ class DivergenceDetector:
     def blown_up(self) -> bool:
         """Whether it is up now, and for more than a single spike."""
         return len(self._excesses) > 1
+
+    @property
+    def growth(self) -> float:
+        """How many times its start it lies above that."""
+        return self._excesses[-1] / abs(self._start) if self._excesses and self._start else 0.0
+
+    def rebase(self, start: float) -> None:
+        self._start, self.diverged = start, False
+        self._excesses.clear()
 
     def add(self, value: float) -> None:
         if self.diverged or not math.isfinite(value):

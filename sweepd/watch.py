@@ -2,7 +2,7 @@
 
 import math
 
-from sweepd.divergence import DivergenceDetector
+from sweepd.divergence import BASELINE, DivergenceDetector
 from sweepd.protocol import Outcome, Report, Rules
 from sweepd.spec import Metric
 
@@ -59,6 +59,8 @@ class Watch:
 
     def _diverges(self, report: Report) -> bool:
         diverges = False
+        if BASELINE in report.values and self._detectors:
+            self._detectors["loss"].rebase(report.values[BASELINE][1])
         for name, detector in self._detectors.items():
             if name in report.values and not detector.diverged:
                 detector.add(report.values[name][1])

@@ -44,6 +44,14 @@ CODE = """
         bad[70] = float("inf")
         trial.fit(nn.Linear(8, 1), (X, Y), mse, val_data=(bad, Y))
 
+    def is_nan_before_its_first_rung(trial):
+        trial.fit(nn.Linear(8, 1), (X, Y), lambda m, b: (-m(b[0]).abs()).log().mean(), val_data=(X, Y), epochs=4)
+
+    def meets_harder_data(trial):
+        harder = X, Y * torch.logspace(0, 3, 256)[:, None]
+        trial.fit(nn.Linear(8, 1), harder, mse, shuffle=False, batch_size=trial.params["batch_size"] // 8)
+        return 9.0
+
     def diverges(trial):
         trial.fit(nn.Linear(8, 1), (X, Y), mse, optimizer="sgd", lr=1.5, epochs=9)
 
@@ -102,6 +110,8 @@ FATES = {
     "is_cut": ("completed", None),
     "has_bad_input": ("nan", "bad_input"),
     "has_bad_validation": ("nan", "bad_input"),
+    "is_nan_before_its_first_rung": ("nan", "forward_op"),
+    "meets_harder_data": ("completed", None),
     "diverges": ("diverged", "exploding_gradients"),
     "leaks_graphs": ("oom", "leak"),
     "reports_its_graph": ("completed", None),
@@ -153,6 +163,10 @@ def test_the_api_the_client_and_the_command_line_give_one_diagnosis(machine, tri
     answer = httpx2.get(path, headers={"Authorization": f"Bearer {machine.token}"}).json()
     assert answer["diagnosis"] == machine.json("trials")[trial.number]["diagnosis"] == trial.diagnosis
     assert [trial.diagnosis[key] for key in ("during", "sample", "value")] == ["validation", 70, "Infinity"]
+
+
+def test_a_training_that_is_nan_throughout_is_not_blamed_on_its_validation(trials):
+    assert trials["is_nan_before_its_first_rung"].reason.startswith("The loss was NaN or infinite from the first")
 
 
 def test_layers_and_memory_are_stored(trials):

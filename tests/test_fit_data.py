@@ -204,3 +204,31 @@ def test_padded_labels_with_no_weight_get_a_note():
     for weighs in (False, True):
         history = trained((X, Y, torch.tensor([[1, 2, -100]] * 22)), loss, batch_size=4)[1]
         assert ("unweighted_tokens" in notes(history)) != weighs
+
+
+def test_a_data_set_that_opens_its_files_in_each_worker():
+    class Opened(Dataset):
+        def __len__(self):
+            return len(X)
+
+        def __getitem__(self, index):
+            return self.file[index] * (torch.nan if index == 21 else 1), Y[index]
+
+    loader = DataLoader(
+        Opened(), 4, num_workers=1, worker_init_fn=lambda _: setattr(get_worker_info().dataset, "file", X)
+    )
+    assert set(notes(trained(loader, limited(mse, 2))[1])) == {"split", "skipped_updates"}
+
+
+def test_an_opaque_batch_counts_its_samples_as_its_loader_does():
+    loader = OwnLoader(range(22), 8, collate_fn=lambda rows: range(rows[0], rows[-1] + 1))
+    model, history = trained(loader, lambda m, rows: mse(m, (X[rows], Y[rows])), lr=0)
+    assert history["epoch_loss"][0][1] == pytest.approx(mse(model, (X, Y)).item(), abs=1e-12)
+
+
+def test_a_ready_batch_that_the_loss_changes_in_place_is_redone_from_the_original():
+    def scaling(model, batch):
+        return mse(model, (batch[0].mul_(2), batch[1]))
+
+    ready = DataLoader([(X.clone(), Y)], batch_size=None)
+    assert_same_weights(trained(ready, limited(scaling, 4))[0], trained((X * 2, Y))[0])

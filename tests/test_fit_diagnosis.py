@@ -2,11 +2,13 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from training import (
     as_on_a_gpu,
@@ -32,6 +34,15 @@ class Apply(nn.Module):
 
     def forward(self, x):
         return self.function(x)
+
+
+class Drifting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return x + 0 * (1 - self.shift).log()
 
 
 def masked_attention(x, hide):
@@ -153,6 +164,38 @@ BROKEN = {
         lambda seed: {**inside(lambda x: (x * 900).square() / 1e6)(seed), "precision": "fp16"},
     ),
     "its own fp16": ("half_precision_overflow", "computes in it", inside(lambda x: (x.half() * 6e4 * 9).float())),
+    "too short for twenty skips": (
+        "exploding_gradients",
+        "lower learning rate",
+        lambda seed: {"optimizer": "sgd", "lr": 1e6, "epochs": 1},
+    ),
+    "under checkpointing": (
+        "backward_op",
+        "`SqrtBackward0`",
+        inside(lambda x: checkpoint(lambda x: (x - x).sqrt().tanh(), x, use_reentrant=False)),
+    ),
+    "backward, beside a mask": (
+        "backward_op",
+        "`SqrtBackward0`",
+        lambda seed: {
+            **inside(lambda x: (x - x).sqrt())(seed),
+            "data": (*regression(seed), torch.full((256, 2), -math.inf)),
+        },
+    ),
+    "inside an object": (
+        "bad_input",
+        "`batch.x`",
+        lambda seed: {
+            "data": spoiled(seed, math.nan)[0],
+            "collate_fn": lambda rows: SimpleNamespace(x=torch.stack(rows)),
+            "loss": lambda m, b: m(b.x).mean(),
+        },
+    ),
+    "a scale that leaves zero": (
+        "forward_op",
+        "`log`",
+        lambda seed: {"model": classifier(Drifting()), "loss": lambda m, b: mse(m, b) - m[1].shift, "lr": 0.05},
+    ),
     "a spoiled checkpoint": ("bad_weights", "`2.bias`", lambda seed: {"model": with_nan_weights(seed)}),
 }
 
@@ -266,6 +309,18 @@ def test_a_first_sample_that_happens_to_fit_is_no_measure_of_a_blow_up():
     model, (x, y) = network(), samples(99)
     y[0] = model(x[0]).detach() + 1e-3
     assert fit(model, (x, y), mse, batch_size=1, shuffle=False)["loss"][0][0] == 16
+
+
+def test_data_that_gets_harder_is_no_blow_up():
+    x, y = regression(0)
+    history = fit(classifier(), (x, y * torch.logspace(0, 3, 256)[:, None]), mse, batch_size=2, shuffle=False)
+    assert history["loss_baseline"][-1][1] > 1e3 * history["loss"][0][1]
+
+
+def test_infinities_that_mask_a_parameter_are_no_fault():
+    model = classifier()
+    model.moves = nn.Parameter(torch.tensor([0.0, -math.inf]))
+    assert fit(model, regression(0), lambda m, b: mse(m, b) + m.moves.logsumexp(0) * 0, optimizer="sgd")["loss"]
 
 
 def one_wild_layer(seed):

@@ -1,9 +1,11 @@
 """Running out of memory: carrying on with the same result, and saying why when that cannot be done."""
 
+import gc
 import math
 import os
 import subprocess
 import sys
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from support import ROOT
 from sweepd.memory import MemoryLog, Shortage, diagnose_shortage, shortage_in_text
+from sweepd.memory.graphs import live_graphs
 from training import (
     as_on_a_gpu,
     assert_same_weights,
@@ -269,3 +272,20 @@ def test_under_a_real_memory_limit_it_recovers_and_tells_leaks_from_too_big():
         check=False,
     )
     assert done.stdout.splitlines() == ["True", "leak 8 False", "leak 4 True", "too_big 0 False"], done.stderr
+
+
+def test_an_unrolled_rnn_is_one_graph_and_a_running_total_is_many():
+    gc.collect()
+    cell, state, total = nn.GRUCell(1, 1), None, 0
+    for _ in range(30):
+        state = cell(torch.ones(1, 1), state)
+        total = total + state.mean()
+    assert live_graphs() < 8
+    for _ in range(30):
+        total = total + cell(torch.ones(1, 1)).mean()
+    assert live_graphs() == 31
+
+
+def test_batch_norm_is_seen_inside_a_scripted_model():
+    with warnings.catch_warnings(action="ignore"):
+        assert "BatchNorm" in str(death(torch.jit.script(network(nn.BatchNorm1d(5))), samples(8), limited(mse, 4)))

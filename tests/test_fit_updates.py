@@ -5,6 +5,7 @@ import itertools
 import math
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -54,7 +55,7 @@ def reads_before_each_update(**options):
 
     with Reads() as reads:
         model = network(nn.BatchNorm1d(5)).float()
-        fit(model, (x, y, torch.arange(len(x)) % 3), loss, batch_size=2, accumulation_steps=2, **options)
+        fit(model, (x, y + 5, torch.arange(len(x)) % 3), loss, batch_size=2, accumulation_steps=2, **options)
     return [after - before for before, after in itertools.pairwise(seen[::2])]
 
 
@@ -282,3 +283,39 @@ def test_alone_it_shows_a_progress_bar_and_warns_from_the_callers_line(capsys):
     assert [warning.filename for warning in caught] == [__file__]
     printed = capsys.readouterr()
     assert (printed.out, "3/3" in printed.err, "val_loss" in printed.err) == ("", True, True)
+
+
+@pytest.mark.parametrize("optimizer", NAMED)
+def test_half_precision_weights_all_train(optimizer):
+    model, (x, y) = nn.Linear(64, 16).bfloat16(), (torch.ones(4, width).bfloat16() for width in (64, 16))
+    before = model.weight.clone()
+    fit(model, (x, y * 9), mse, optimizer=optimizer, lr=50 if optimizer == "lars" else 0.1)
+    assert (model.weight != before).all()
+
+
+def test_unusual_but_sound_arguments_are_taken():
+    def own_rate(parameters, lr):
+        optimizer = torch.optim.SGD(parameters)
+        optimizer.param_groups[0]["lr"], optimizer.step = None, lambda: None
+        return optimizer
+
+    assert fit(network(), samples(4), mse, optimizer=own_rate, seed=np.int64(1))["lr"] == [(1, 0)]
+    table = nn.Embedding(4, 2, sparse=True)
+    before = table.weight.clone()
+    fit(table, torch.arange(2), lambda model, batch: model(batch).sum())
+    assert (table.weight != before).all(1).tolist() == [True, True, False, False]
+
+
+def test_a_skip_restores_a_moving_average_of_the_models_own():
+    class Averaging(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("average", torch.zeros(5))
+
+        def forward(self, x):
+            self.average = (self.average + x.detach().mean(0)) / 2
+            return x - self.average
+
+    x, y = samples(40)
+    x[9] = math.nan
+    assert fit(network(Averaging()), (x, y), mse, batch_size=4)["skipped_updates"][-1] == (10, 1)

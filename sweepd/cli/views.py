@@ -159,7 +159,7 @@ def summary(info: SweepInfo, trials: Sequence[TrialInfo], settings: Settings) ->
     if len(causes) > 1 or (causes and info.best):  # with no best trial, the sweep's reason gives the only cause
         parts.append(_pairs((state(alike[0].state), _cause(alike)) for alike in causes[:MOST_CAUSES]))
     if len(causes) > MOST_CAUSES:
-        parts.append(line(f"  and {len(causes) - MOST_CAUSES} more causes, which `sweepd trials` lists"))
+        parts.append(line(f"  and {counted(len(causes) - MOST_CAUSES, 'more cause')}, which `sweepd trials` lists"))
     parts += warnings(info.warnings)
     if info.reason:
         parts.append(line(info.reason, "bold"))

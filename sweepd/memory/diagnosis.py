@@ -11,7 +11,7 @@ from sweepd.memory.log import MIB, MemoryLog
 from sweepd.memory.shortage import Shortage, in_words
 from sweepd.text import counted
 
-LEAST_LEAKED_GRAPHS = 4
+LEAST_LEAKED_GRAPHS = 8
 CROWDED_SHARE = 0.2  # of the card
 SETTLED_STEPS = 10
 

@@ -19,7 +19,8 @@ class Accumulator:
     """A window's whole weight is known only at its end, so each piece is weighted against the first. That keeps
     every backward pass near its natural size, which half precision needs, and equal pieces need no arithmetic."""
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(self, objective: Objective, trained: list[torch.Tensor]) -> None:
+        self._trained = trained
         self._objective = objective
         self._is_empty: torch.Tensor | None = None
         self._masks: list[torch.utils.hooks.RemovableHandle] = []
@@ -68,7 +69,11 @@ class Accumulator:
         """An empty piece's mean is 0/0, and its gradients are NaN even when multiplied by zero."""
         self._is_empty = is_empty
         if is_empty is not None and not self._masks:
-            trainable = (each for each in self._objective.model.parameters() if each.requires_grad)
+            trainable = (
+                each
+                for each in dict.fromkeys([*self._objective.model.parameters(), *self._trained])
+                if each.requires_grad
+            )
             self._masks = [each.register_hook(self._mask) for each in trainable]
 
     def _mask(self, gradient: torch.Tensor | None) -> torch.Tensor | None:

@@ -99,16 +99,16 @@ class Sgd(Fused):
         )
 
 
-def can_fuse(model: torch.nn.Module) -> bool:
-    """The kernels take dense, plain tensors of one type."""
+def can_fuse(model: torch.nn.Module, name: str) -> bool:
+    """The kernels take dense, plain tensors of one type. SGD is better left to keep its gradients sparse."""
     weights = [each for each in model.parameters() if each.requires_grad]
     made = [each for each in weights if not torch.nn.parameter.is_lazy(each)]
     return (
         len({(each.dtype, each.device) for each in weights}) == 1
         and weights[0].is_floating_point()
-        and weights[0].device.type in ("cpu", "cuda")
+        and (weights[0].is_cuda or (weights[0].is_cpu and weights[0].dtype.itemsize >= 4))  # the CPU's skip most halves
         and all(type(each) is torch.nn.Parameter and _is_dense(each) for each in made)
-        and not any(getattr(module, "sparse", None) is True for module in model.modules())
+        and not (name == "sgd" and any(getattr(module, "sparse", None) is True for module in model.modules()))
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from sweepd.training.baseline import Baseline
 from sweepd.training.devices import read_back, reading_waits
 from sweepd.training.history import Notebook
 from sweepd.training.layers import Layers
@@ -30,10 +31,18 @@ class NonFiniteMetric(Exception):
 
 class Journal:
     def __init__(
-        self, plan: Plan, tally: Tally, layers: Layers, notebook: Notebook, listener: Listener, device: torch.device
+        self,
+        plan: Plan,
+        tally: Tally,
+        baseline: Baseline,
+        layers: Layers,
+        notebook: Notebook,
+        listener: Listener,
+        device: torch.device,
     ) -> None:
         self.latest: dict[str, float] = {}
         self._tally = tally
+        self._baseline = baseline
         self._layers = layers
         self._notebook = notebook
         self._listener = listener
@@ -81,6 +90,7 @@ class Journal:
     def _count(self, window: Window, update: Reading) -> None:
         as_weight(update.weight)
         if not update.skipped:
+            self._baseline.remember(window, update.loss)
             self._samples += window.samples
             self._loss.add(update.loss, update.weight)
             self._round_loss.add(update.loss, update.weight)
@@ -99,6 +109,7 @@ class Journal:
         figures = {"lr": self._rate}
         if self._loss.weight and (self._samples >= LEAST_FIRST_SAMPLES or window.ends_round):
             figures |= {"loss": self._loss.value, "grad_norm": self._grad_norm.value}
+            figures |= self._baseline.figures(self._loss.value)
             self._loss, self._grad_norm = WeightedMean(), WeightedMean()
         if window.ends_round and self._round_loss.weight:
             figures["epoch_loss"], self._round_loss = self._round_loss.value, WeightedMean()

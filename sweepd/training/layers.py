@@ -15,7 +15,7 @@ from sweepd.training.patterns import layer_name, plain_name
 SAMPLES_PER_TRAINING = 20
 LEAST_GAP = 25  # updates
 WEIGHTS_PER_PARAMETER = 4_096  # a step is measured on this many, so that the model is never copied
-SMALLEST_WEIGHT = 1e-3  # growth is measured from at least this, since some layers start at zero
+SMALLEST_WEIGHT = 1e-3
 
 
 class Layers:
@@ -74,12 +74,16 @@ class Layers:
         names = list(self._first_sizes)
         firsts = by_layer(names, read_back([self._first_sizes[name] for name in names]))
         lasts = by_layer(names, read_back([now[name] for name in names]))
-        ratios = {layer: lasts[layer] / max(firsts[layer], SMALLEST_WEIGHT) for layer in firsts}
-        return {layer: math.inf if math.isnan(ratio) else ratio for layer, ratio in ratios.items()}
+        # Some layers start at zero, or with infinities that mask; only NaN says anything of those.
+        return {
+            layer: lasts[layer] / first if math.isfinite(lasts[layer]) else math.inf
+            for layer, first in firsts.items()
+            if SMALLEST_WEIGHT <= first < math.inf or math.isnan(lasts[layer])
+        }
 
     def started_non_finite(self) -> list[str]:
         sizes = read_back(list(self._first_sizes.values()))
-        return [name for name, size in zip(self._first_sizes, sizes, strict=True) if not math.isfinite(size)]
+        return [name for name, size in zip(self._first_sizes, sizes, strict=True) if math.isnan(size)]
 
     def _sizes(self) -> dict[str, torch.Tensor]:
         made = {name: each for name, each in self._named.items() if not nn.parameter.is_lazy(each) and each.numel()}

@@ -4,8 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from sweepd.divergence import DivergenceDetector
+from sweepd.divergence import BASELINE, DivergenceDetector
 from sweepd.findings import Diagnosis, Findings
+
+HOPELESS = 1_000  # times the first loss
+RECOVERY_UPDATES = 50  # for anything less; alone, no other trial is waiting for the device
 
 
 class Listener(Protocol):
@@ -39,10 +42,17 @@ class Alone:
 
     def begin(self, length: int) -> None:
         self._detector = DivergenceDetector("loss")
+        self._last_sound = 0
 
     def hear(self, figures: Mapping[str, float], update: int, position: int) -> None:
-        self._detector.add(figures.get("loss", math.nan))
-        if self._detector.diverged:
+        detector = self._detector
+        if BASELINE in figures:
+            detector.rebase(figures[BASELINE])
+        detector.add(figures.get("loss", math.nan))
+        if not detector.blown_up:
+            self._last_sound = update
+        detector.diverged &= detector.growth > HOPELESS or update - self._last_sound > RECOVERY_UPDATES
+        if detector.diverged:
             raise Diverged
 
     def learn(self, findings: Findings) -> None:

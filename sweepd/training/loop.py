@@ -11,6 +11,7 @@ from torch import nn
 from sweepd.memory import MemoryLog
 from sweepd.training import arguments
 from sweepd.training.autopsy import Causes, Examiner
+from sweepd.training.baseline import Baseline
 from sweepd.training.data import Collate, Loading, open_source
 from sweepd.training.devices import choose_device
 from sweepd.training.history import History, Notebook
@@ -100,7 +101,7 @@ def fit(
     arguments.check_clip_norm(clip_norm)
     on_nonfinite = arguments.one_of("on_nonfinite", on_nonfinite, ("skip", "zero", "stop"))
 
-    listener = _listener or Alone()
+    listener, seed = _listener or Alone(), int(seed)
     notebook, device = Notebook(listener), choose_device(device, model)
     memory = MemoryLog(device)
     with ExitStack() as stack:
@@ -121,10 +122,11 @@ def fit(
         layers, tally = Layers(model, plan.updates), Tally(objective.precision, on_nonfinite)
         updater = stack.enter_context(closing(Updater(objective, stepper, feeder, layers, clip_norm, on_nonfinite)))
         validation = Validation(objective, val_source, val_feeder, metrics, evaluate, device)
-        journal = Journal(plan, tally, layers, notebook, listener, device)
+        journal = Journal(plan, tally, Baseline(objective, feeder), layers, notebook, listener, device)
         causes = Causes(tally, layers, notebook, objective.precision)
-        stack.enter_context(Review(notebook, tally, layers, plan, clip_norm).afterwards())
-        stack.enter_context(Examiner(objective, causes, feeder, updater, validation, memory, listener).explaining())
+        examiner = Examiner(objective, causes, feeder, updater, validation, memory, listener)
+        stack.enter_context(Review(notebook, tally, layers, plan, clip_norm, examiner.of_window).afterwards())
+        stack.enter_context(examiner.explaining())
 
         listener.begin(plan.length)
         windows = with_progress_bar(plan.windows(), plan.updates, journal) if progress else plan.windows()

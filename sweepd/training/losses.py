@@ -41,6 +41,7 @@ class Objective:
         if not getattr(mean, "requires_grad", False):
             raise InputError("The loss has no gradient; return the tensor, without `.item()` or `.detach()`.")
         mean = mean.squeeze() if mean.ndim else mean
+        mean = mean if mean.device == self.precision.device else mean.to(self.precision.device)
         return mean.float() if mean.dtype.itemsize < 4 else mean, weight
 
     def _run_compiled(self, compiled: LossFunction, batch: Any) -> Any:

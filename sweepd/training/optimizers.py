@@ -40,8 +40,9 @@ def make_optimizer(
     if isinstance(optimizer, optim.Optimizer):
         raise InputError("`optimizer` must be a name or a function, such as `lambda params, lr: SGD(params, lr)`.")
     if not callable(optimizer):
-        fast, general = OPTIMIZERS[one_of("optimizer", optimizer, OPTIMIZERS)]
-        return (fast if fused.can_fuse(model) else general)(parameters, lr=lr, weight_decay=weight_decay)
+        name = one_of("optimizer", optimizer, OPTIMIZERS)
+        fast, general = OPTIMIZERS[name]
+        return (fast if fused.can_fuse(model, name) else general)(parameters, lr=lr, weight_decay=weight_decay)
     if weight_decay:
         raise InputError("`weight_decay` applies only to the named optimizers; set it inside your own function.")
     own = optimizer(parameters, lr)

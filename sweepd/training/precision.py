@@ -25,7 +25,7 @@ class Precision:
         self.name = next(name for name, dtype in _TYPES.items() if dtype == self.dtype)
         self.is_half = self.dtype != torch.float32
         self.scaler = LossScaler(device) if self.dtype == torch.float16 else None
-        self._device = device
+        self.device = device
         if self.is_half:
             self._check_hardware()
         if self.scaler and zeroes_gradients:
@@ -35,17 +35,15 @@ class Precision:
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """Enter it for each forward pass alone, since it caches the weights that it casts."""
-        return torch.autocast(self._device.type, self.dtype) if self.is_half else _FULL
+        return torch.autocast(self.device.type, self.dtype) if self.is_half else _FULL
 
     def _check_hardware(self) -> None:
-        if _is_native(self.dtype, self._device):
+        if _is_native(self.dtype, self.device):
             return
-        if self._device.type != "cuda":
-            warn(
-                f'This {self._device.type.upper()} has no {self.name} of its own, so it is slow; use precision="auto".'
-            )
+        if self.device.type != "cuda":
+            warn(f'This {self.device.type.upper()} has no {self.name} of its own, so it is slow; use precision="auto".')
             return
-        card = torch.cuda.get_device_name(self._device)
+        card = torch.cuda.get_device_name(self.device)
         raise InputError(f'The {card} has no {self.name}; use precision="fp16", or "auto" to take what each card has.')
 
 

@@ -47,8 +47,9 @@ def move(model: nn.Module, device: torch.device) -> None:
 
 def couples_samples(model: nn.Module, *, training: bool = True) -> bool:
     """Whether a sample's output depends on the rest of its batch, as far as that can be seen."""
-    norms = (module for module in model.modules() if isinstance(module, _BatchNorm))
-    return any((training and norm.training) or norm.running_mean is None for norm in norms)
+    scripted = [module for module in model.modules() if "BatchNorm" in getattr(module, "original_name", "")]
+    norms = [*scripted, *(module for module in model.modules() if isinstance(module, _BatchNorm))]
+    return any((training and norm.training) or getattr(norm, "running_mean", None) is None for norm in norms)
 
 
 def needs_two_samples(model: nn.Module) -> bool:

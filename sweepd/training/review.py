@@ -1,18 +1,17 @@
 """The notes that are written as a training ends, each with its evidence and what to try."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import median
 
 from sweepd.errors import TrainingError, TrialStopped
+from sweepd.findings import Diagnosis
 from sweepd.text import counted, shortened
 from sweepd.training import trends
-from sweepd.training.autopsy.inputs import find_bad_input
-from sweepd.training.data import WHOLE
 from sweepd.training.history import Notebook
 from sweepd.training.layers import Layers
-from sweepd.training.plan import Plan
+from sweepd.training.plan import Plan, Window
 from sweepd.training.tally import Tally
 
 LEAST_UPDATES_TO_JUDGE_CLIPPING = 20
@@ -28,6 +27,7 @@ class Review:
     layers: Layers
     plan: Plan
     clip_norm: float | None
+    explain: Callable[[Window], Diagnosis]
 
     @contextlib.contextmanager
     def afterwards(self) -> Iterator[None]:
@@ -35,7 +35,7 @@ class Review:
         try:
             yield
         except (TrialStopped, TrainingError) as error:
-            self._write(explained=getattr(error, "state", None) in ("nan", "diverged"))
+            self._write(explained=getattr(error, "state", None) is not None)
             raise
         self._write(explained=False)
 
@@ -78,17 +78,16 @@ class Review:
 
     def _non_finite_updates(self) -> None:
         tally = self.tally
-        if first := tally.first_skipped:
-            pieces = (piece for batch in first.batches for piece in batch.load(WHOLE))
-            bad = next(filter(None, map(find_bad_input, pieces)), None)
-            advice = f", where {bad}; repair or drop it" if bad else '; pass `on_nonfinite="stop"` for a diagnosis'
+        if window := tally.last_skipped:
+            found = self.explain(window)
+            why = 'pass `on_nonfinite="stop"` for a diagnosis.' if found.cause == "unknown" else found.reason
             self.notebook.note(
                 "skipped_updates",
-                f"Skipped {tally.skipped:,} of {counted(tally.updates, 'update')} as NaN or infinite, first update "
-                f"{first.update:,}{advice}.",
+                f"Skipped {tally.skipped:,} of {counted(tally.updates, 'update')} as NaN or infinite, the last at "
+                f"update {window.update:,}: {why}",
                 count=tally.skipped,
-                first_update=first.update,
-                **(bad.diagnosis().evidence if bad else {}),
+                update=window.update,
+                **found.as_dict(),
             )
         if tally.zeroed:
             self.notebook.note(
@@ -147,7 +146,7 @@ class Review:
             advice = (
                 f"an update changes the weights by only {ratio:.1g} of their size, so try a higher learning rate"
                 if ratio < TINY_RATIO
-                else "try a lower learning rate, and check that the labels belong to the inputs"
+                else "try a lower learning rate, and check that the labels match the inputs, and the outputs' shape"
             )
             self.notebook.note(
                 "stall",

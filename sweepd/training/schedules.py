@@ -34,7 +34,7 @@ class Schedule:
         self._watches_plateaus = name == "plateau"
         self._warmup = warmup
         self._length = plan.length
-        self._groups = [(group, group["lr"]) for group in optimizer.param_groups]
+        self._groups = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
         self._warm_until = 0.0  # as a position
         self._is_warming = False
         self._reduction = 1.0
@@ -45,7 +45,7 @@ class Schedule:
         factor = self._reduction * self._shape(window)
         for group, peak in self._groups:
             group["lr"] = peak * factor
-        return float(self._groups[0][0]["lr"])
+        return float(self._groups[0][0]["lr"]) if self._groups else 0.0  # some optimizers choose their own
 
     def end_round(self, figures: Mapping[str, float]) -> None:
         if not self._watches_plateaus or self._is_warming:

@@ -34,14 +34,23 @@ class Tally:
         self.losses, self.grad_norms = array("d"), array("d")  # of the updates that were applied
         self.updates = self.skipped = self.zeroed = 0
         self.last: Window | None = None
-        self.first_skipped: Window | None = None
+        self.last_skipped: Window | None = None
         self._has_scaler = precision.scaler is not None
         self._most_running = 1 if on_nonfinite == "stop" else MAX_SKIPS_RUNNING
-        self._running = 0
+        self._running, self._what = 0, "loss"
         self._first_bad: Window | None = None  # since the last update that was applied, so it met today's weights
 
     def could_end_within(self, updates: int) -> bool:
         return self._running > 0 and self._running + updates >= self._most_running
+
+    def unbroken_skips(self) -> NonFinite | None:
+        """The skips since the last update that was applied."""
+        if self._first_bad is None:
+            return None
+        start = self._first_bad.update
+        when = f"for {self._running} updates running, from update {start:,}" if self.losses else "from the first update"
+        when = f"at update {start:,}" if self._running == 1 and self.losses else when
+        return NonFinite(f"The {self._what} was NaN or infinite {when}", self._first_bad)
 
     def count(self, window: Window, update: Reading) -> None:
         self.updates, self.last = window.update, window
@@ -60,15 +69,8 @@ class Tally:
         self.skipped += 1
         self._running += 1
         self._first_bad = self._first_bad or window
-        self.first_skipped = self.first_skipped or window
-        if self._running >= self._most_running or (window.is_last and not self.losses):
-            start = self._first_bad.update
-            when = (
-                f"for {self._running} updates running, from update {start:,}"
-                if self.losses
-                else "from the first update"
-            )
-            raise NonFinite(
-                f"The {what} was NaN or infinite {f'at update {start:,}' if self._most_running == 1 else when}",
-                self._first_bad,
-            )
+        self.last_skipped = window
+        self._what = what
+        is_fatal = self._running >= self._most_running or (window.is_last and not self.losses)
+        if is_fatal and (death := self.unbroken_skips()):
+            raise death

@@ -13,7 +13,7 @@ LEAST_FALL = 0.05  # relative, as are the next four
 LEAST_VALIDATION_FALL = 0.02
 HIDDEN_FALL = 0.15  # the most that noise may hide, for a loss to be called flat
 LEAST_SWING = 0.1
-LEAST_OVERFIT = 0.1
+LEAST_OVERFIT = 0.2
 LEAST_SWINGS = 3
 
 
@@ -83,5 +83,5 @@ def overfit(train: Sequence[tuple[int, float]], validation: Sequence[tuple[int, 
     since = [value for update, value in train if update >= best_update]
     margin = max(LEAST_OVERFIT * abs(best), LEAST_VALIDATION_FALL * abs(values[0]))
     has_risen = min(values[-max(2, (len(values) - place) // 3) :]) > best + margin
-    has_fallen = len(since) > 1 and since[-1] < since[0] - LEAST_OVERFIT * abs(since[0])
+    has_fallen = len(since) > 1 and since[-1] < since[0]
     return Overfit(best_update, best, values[-1]) if has_risen and has_fallen else None

@@ -53,7 +53,7 @@ class Updater:
         self._layers = layers
         self._clip_norm = clip_norm
         self._scaler = objective.precision.scaler
-        self._accumulator = Accumulator(objective)
+        self._accumulator = Accumulator(objective, owned_parameters(optimizer))
         self._statistics = RunningStatistics(objective.model)
         self._stopped: Scalar = 0.0
         # The optimizer may hold more, such as the loss function's own parameters.

@@ -32,6 +32,12 @@ _START_UP_PREFIXES = (
 )
 
 
+def chosen_threads(env: dict[str, str]) -> int:
+    """As set for the sweep, or else for the worker; 0 if for neither."""
+    chosen = env.get("OMP_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS", "")
+    return int(chosen) if chosen.isdecimal() else 0
+
+
 class TrialProcess:
     """A running trial: what it says, what it prints, and its supervisor."""
 
@@ -119,8 +125,7 @@ class Launcher:
 
     def _job(self, task: Task | None, threads: int) -> Job:
         env = task.assignment.env if task else {}
-        chosen = env.get("OMP_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS", "")
-        threads = int(chosen) if chosen.isdecimal() and int(chosen) else threads
+        threads = chosen_threads(env) or threads
         return Job(
             task=task,
             device="cuda:0" if self.gpu else "cpu",

@@ -22,7 +22,7 @@ from sweepd.text import counted, printable
 from sweepd_workers.cores import CoreShare
 from sweepd_workers.devices import find_gpu
 from sweepd_workers.folders import Folders
-from sweepd_workers.launcher import Launcher
+from sweepd_workers.launcher import Launcher, chosen_threads
 from sweepd_workers.relay import Relay
 from sweepd_workers.uplink import Uplink, pause_before_retry
 
@@ -72,7 +72,7 @@ def run_worker(settings: Settings, orders: Orders) -> None:
             log.warning("%s", error)
             launcher.close()
             launcher = stack.enter_context(contextlib.closing(Launcher(None)))
-        device = launcher.gpu or f"the CPU, with {counted(cores.threads(), 'thread')}"
+        device = launcher.gpu or f"the CPU, with {counted(chosen_threads({}) or cores.threads(), 'thread')}"
         why = "" if launcher.gpu or orders.cpu else " (no usable GPU was found)"
         log.warning("Training on %s%s.", device, why)
         log.info("Pulling trials from %s.", connection.url)

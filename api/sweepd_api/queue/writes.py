@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 
+from sweepd.divergence import BASELINE
 from sweepd.errors import Refused
 from sweepd.findings import MAX_NOTES, Findings
 from sweepd.memory import CURVES as MEMORY_CURVES
@@ -104,6 +105,8 @@ def _judge(store: Store, attempt: AttemptRow) -> Verdict | None:
         losses = {
             name: [point.value for point in tx.curves.of(trial, name)] for name in watched_losses(sweep.spec.metric)
         }
+        if BASELINE in trial.metrics:
+            losses["loss"].insert(0, trial.metrics[BASELINE])
         others = [other for other in tx.trials.of(sweep.id) if other.id != trial.id]
     verdict = search.judge(sweep.spec, rungs, losses, others)
     with store.write() as tx:

@@ -43,14 +43,15 @@ class Causes:
         full = replay_in(False)
         culprit = full.forward or full.backward
         made_here = full.forward and full.forward.is_first and full.forward.largest_input < HUGE
-        if full.bad_input and not made_here and (not full.is_finite or self._is_huge(full)):
+        may_be_a_mask = full.backward and full.backward.is_first and full.bad_input and math.isinf(full.bad_input.value)
+        if full.bad_input and not (made_here or may_be_a_mask) and (not full.is_finite or self._is_huge(full)):
             return full.bad_input.diagnosis()
         if spoiled := self.layers.started_non_finite():
             advice = "check the checkpoint or the initialisation that they came from"
             return Diagnosis(
                 "bad_weights", f"`{spoiled[0]}` was not finite at the start", advice, {"parameters": spoiled}
             )
-        if self._has_blown_up():
+        if self.has_blown_up():
             return self.explosion(full)
         if full.is_finite and self.precision.is_half and not self._is_huge(full):
             half = replay_in(True)
@@ -59,6 +60,9 @@ class Causes:
             return self._overflow("fp16", full.forward, "the model or the loss function computes in it")
         if self._is_huge(full) or (culprit and culprit.largest_input >= HUGE):
             return self.explosion(full)
+        if full.forward and not full.forward.is_first:
+            advice = "check the batch, and the buffers and other tensors that the model holds"
+            return Diagnosis("bad_input", f"{full.forward} was given one", advice, full.forward.evidence())
         if full.forward:
             advice = "keep its input in range, as with `clamp` or an epsilon, or use a stable form like `log_softmax`"
             return Diagnosis("forward_op", f"the first came from {full.forward}", advice, full.forward.evidence())
@@ -70,17 +74,15 @@ class Causes:
     def explosion(self, replay: Replay | None = None) -> Diagnosis:
         norms, growth = self.tally.grad_norms, self.layers.growth()
         samples = self.notebook.history.layers
+        replayed = replay.grad_norms if replay else {}
         latest = samples[-1].grad_norm if samples else {}
-        by_norm = {
-            layer: math.inf if math.isnan(norm) else norm
-            for layer, norm in ((replay and replay.grad_norms) or latest).items()
-        }
-        ranking = growth if self._has_blown_up() or not by_norm else by_norm
+        by_norm = {layer: math.inf if math.isnan(norm) else norm for layer, norm in (replayed or latest).items()}
+        ranking = growth if self.has_blown_up() or not by_norm else by_norm
         worst = sorted(ranking, key=ranking.__getitem__, reverse=True)[:LAYERS_SHOWN]
         evidence = {
             "grad_norms": list(norms[-NORMS_SHOWN:]),
             "worst_layers": [
-                {"layer": each, "growth": growth.get(each), "grad_norm": by_norm.get(each)} for each in worst
+                {"layer": each, "growth": growth.get(each), "grad_norm": replayed.get(each)} for each in worst
             ],
         }
         where = f", most in {listed(f'`{layer}`' for layer in worst)}" if worst else ""
@@ -98,11 +100,11 @@ class Causes:
         return Diagnosis(
             "half_precision_overflow",
             f"{culprit or 'the backward pass'} is beyond {precision}, and {sign}",
-            f'use precision="{wider}", or compute that part in fp32',
+            f'use precision="{wider}", compute that part in fp32, or scale large inputs down',
             {"precision": precision, **(culprit.evidence() if culprit else {})},
         )
 
-    def _has_blown_up(self) -> bool:
+    def has_blown_up(self) -> bool:
         losses, norms = self.tally.losses, self.tally.grad_norms
         return bool(losses) and (
             losses[-1] > BLOWN_UP_LOSS * abs(losses[0]) > 0

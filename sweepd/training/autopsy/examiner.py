@@ -17,6 +17,7 @@ from sweepd.training.feeder import Feeder
 from sweepd.training.journal import NonFiniteMetric
 from sweepd.training.listener import Diverged, Listener
 from sweepd.training.losses import Objective
+from sweepd.training.plan import Window
 from sweepd.training.tally import NonFinite
 from sweepd.training.update import Updater
 from sweepd.training.validation import Validation, in_eval_mode
@@ -38,9 +39,10 @@ class Examiner:
             yield
             self._check_the_end()
         except NonFinite as death:
-            diagnosis = self._replayed(self.feeder, death.window.batches)
-            raise self._nan(str(death), diagnosis, update=death.window.update) from None
+            raise self._of_skips(death) from None
         except NonFiniteMetric as death:
+            if (skips := self.causes.tally.unbroken_skips()) and (error := self._if_beyond_the_data(skips)):
+                raise error from None
             raise self._nan(str(death), self._bad_validation(), during="validation") from None
         except (Diverged, TrialStopped):
             if reason := self.listener.divergence():
@@ -57,13 +59,26 @@ class Examiner:
                 raise self._counted(fault[1]).as_error("crashed") from error
             raise
 
+    def of_window(self, window: Window) -> Diagnosis:
+        return self._replayed(self.feeder, window.batches)
+
+    def _of_skips(self, skips: NonFinite) -> TrainingError:
+        return self._nan(str(skips), self.of_window(skips.window), update=skips.window.update)
+
+    def _if_beyond_the_data(self, skips: NonFinite) -> TrainingError | None:
+        """Skips that are too few to end a training may still be why its validation failed."""
+        error = self._of_skips(skips)
+        return None if self.causes.tally.losses and error.diagnosis["cause"] in ("bad_input", "unknown") else error
+
     def _check_the_end(self) -> None:
         """For what no later update is left to bring out."""
         tally, notebook = self.causes.tally, self.causes.notebook
         if tally.losses and tally.last and math.inf in self.causes.layers.growth().values():
             raise NonFinite("The last update left weights that are NaN or infinite", tally.last)
+        if (skips := tally.unbroken_skips()) and self.causes.has_blown_up():
+            raise skips
         if not tally.losses and tally.last:
-            diagnosis = self._replayed(self.feeder, tally.last.batches)
+            diagnosis = self.of_window(tally.last)
             if diagnosis.cause not in ("half_precision_overflow", "unknown"):
                 raise self._nan("No update was finite", diagnosis)
             why = (
@@ -82,6 +97,8 @@ class Examiner:
             return Diagnosis("bad_metric", "no validation batch had a non-finite loss", advice)
         with in_eval_mode(self.objective.model):
             diagnosis = self._replayed(self.validation.feeder, [self.validation.bad_batch])
+        if diagnosis.cause == "exploding_gradients":
+            return diagnosis
         return replace(diagnosis, finding=f"in `val_data`, {diagnosis.finding}")
 
     def _replayed(self, feeder: Feeder, batches: Sequence[Batch]) -> Diagnosis:

@@ -6,7 +6,7 @@ import torch
 
 from sweepd.findings import Diagnosis
 from sweepd.training.data import Piece
-from sweepd.training.data.structure import tensors
+from sweepd.training.data.structure import leaves, tensors
 from sweepd.training.feeder import indices
 
 HUGE = 1e15  # its square is about to overflow
@@ -39,7 +39,7 @@ class BadInput(NamedTuple):
 def find_bad_input(piece: Piece) -> BadInput | None:
     """NaN is looked for first, since a mask may hold infinities and huge values on purpose."""
     fields = [
-        (path, each) for path, each in tensors(piece.data) if each.is_floating_point() and each.layout == torch.strided
+        (path, each) for path, each in _fields(piece.data) if each.is_floating_point() and each.layout == torch.strided
     ]
     for is_bad in (torch.isnan, torch.isinf, lambda tensor: tensor.double().abs() > HUGE):
         for path, tensor in fields:
@@ -48,3 +48,14 @@ def find_bad_input(piece: Piece) -> BadInput | None:
                 rows = bad.reshape(piece.size, -1).any(1).nonzero().flatten().tolist() if has_rows else []
                 return BadInput(path, tensor[bad][0].item(), [indices(piece.samples)[row] for row in rows])
     return None
+
+
+def _fields(batch: Any) -> list[tuple[str, torch.Tensor]]:
+    """With those inside a packed sequence, or an object of the user's own."""
+    inner = {
+        f"{path}.{name}": value
+        for path, leaf in leaves(batch)
+        if not isinstance(leaf, torch.Tensor)
+        for name, value in (leaf._asdict() if hasattr(leaf, "_asdict") else getattr(leaf, "__dict__", {})).items()
+    }
+    return tensors(batch) + [(path, value) for path, value in inner.items() if isinstance(value, torch.Tensor)]

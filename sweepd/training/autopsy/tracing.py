@@ -75,7 +75,7 @@ class ForwardTrace(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         module = self._modules[-1] if self._modules else None
         for output in _floats(args[0] if name == "__setitem__" else result):
-            _mark_nodes(output.grad_fn, module)
+            _mark_nodes(output.grad_fn, module=module, had_finite_inputs=not spoiled)
             if _is_finite(output):
                 continue
             own = Culprit(name.strip("_"), module, _own_line(traceback.format_stack()), largest, output.dtype)
@@ -106,7 +106,8 @@ def trace_backward(mean: torch.Tensor) -> Culprit | None:
         def check(made: Any, given: Any) -> None:
             if not found and not all(map(_is_finite, _floats(made))):
                 line = _own_line(metadata.get("traceback_", ()))
-                found.append(Culprit(name, metadata.get("module"), line, _largest(_floats(given))))
+                is_first = metadata.get("had_finite_inputs", True)
+                found.append(Culprit(name, metadata.get("module"), line, _largest(_floats(given)), is_first=is_first))
 
         node.register_hook(check)
 
@@ -126,9 +127,9 @@ def _nodes(root: Any, is_new: Callable[[Any], bool] = lambda node: True) -> Iter
             waiting += [earlier for earlier, _ in node.next_functions]
 
 
-def _mark_nodes(root: Any, module: str | None) -> None:
+def _mark_nodes(root: Any, **marks: object) -> None:
     for node in _nodes(root, lambda node: "module" not in node.metadata):
-        node.metadata["module"] = module
+        node.metadata.update(marks)
 
 
 def _floats(value: Any) -> list[torch.Tensor]:
@@ -137,7 +138,7 @@ def _floats(value: Any) -> list[torch.Tensor]:
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    return bool(tensor.isfinite().all())
+    return bool(tensor.detach().isfinite().all())
 
 
 def _largest(inputs: Iterable[torch.Tensor]) -> float:

@@ -40,11 +40,9 @@ class IndexedSource(Source):
         """None if this batch has to be loaded here."""
         if not self._workers.count or epoch.is_tensors:
             return None
-        if self._coming[0] is epoch and place < self._coming[1]:  # it is being redone
-            return None
         if self._coming != (epoch, place, cut):
             remaining = range(place, len(epoch.order))
-            self._ready = self._workers.load(_Batches(epoch, cut), sampler=remaining)
+            self._ready = self._workers.load(_Batches(epoch, cut), self._data, sampler=remaining)
         self._coming = epoch, place + 1, cut
         return next(self._ready, None)
 

@@ -110,7 +110,7 @@ def _open_loader(loader: DataLoader[Any], loading: Loading) -> Source:
         )
     if is_plain and not loader.batch_size and not is_stream and isinstance(loader.batch_sampler, Sized):
         return _indexed(loader.dataset, partial(_sampled, loader.batch_sampler, list), loading, None)
-    return ReadyBatches(loader, loading.make_workers(), loading.seed)
+    return ReadyBatches(loader, loading.make_workers(), loading.seed, loading.device)
 
 
 def _indexed(data: Any, order: Order, loading: Loading, batch_size: int | None) -> Source:

@@ -3,9 +3,11 @@
 import copy
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from sweepd.training.data import structure
@@ -46,7 +48,7 @@ class SampleStream(Source):
         _tell_epoch(self._data, number)
         groups = _Groups(self._data, self.batch_size, derive(self._seed, Use.LOADING, number))
         held = None
-        for place, samples in enumerate(_carrying_on(self._workers, self._workers.load(groups), groups)):
+        for place, samples in enumerate(_carrying_on(self._workers, self._workers.load(groups, self._data), groups)):
             if self._drop_last and len(samples) < self.batch_size:
                 break
             if held and self._no_lone_sample and len(samples) == 1 < self.batch_size:
@@ -69,7 +71,8 @@ class ReadyBatches(Source):
 
     counts_batches = True
 
-    def __init__(self, loader: DataLoader[Any], workers: Workers, seed: int) -> None:
+    def __init__(self, loader: DataLoader[Any], workers: Workers, seed: int, device: torch.device) -> None:
+        self._device = device
         self.batch_size = loader.batch_size
         self.length = self.batch_count = _length(loader)
         self._loader = loader
@@ -87,10 +90,16 @@ class ReadyBatches(Source):
         from_workers = _seeded(self._workers.watch(self._loader), seed)
         for place, data in enumerate(_carrying_on(self._workers, from_workers, _seeded(alone, seed))):
             can_be_cut = structure.has_rows_of_samples(data, self.batch_size)
-            size = structure.row_count(data) or 1
-            size = size if can_be_cut else min(size, self.batch_size or size)
-            yield _Ready(data, size, first, derive(seed, Use.FORWARD, place), can_be_cut)
+            size = structure.row_count(data) or 1 if can_be_cut else self._guess_size(data, first)
+            yield _Ready(data, size, first, derive(seed, Use.FORWARD, place), self._device, can_be_cut)
             first += size
+
+    def _guess_size(self, data: Any, first: int) -> int:
+        """For a batch with no plain rows: what the loader says, or else the dimension that could count samples."""
+        if self.batch_size and (samples := _length(self._loader.dataset)):
+            return max(min(self.batch_size, samples - first), 1)
+        shape = next((tensor.shape[:2] for _, tensor in structure.tensors(data) if tensor.ndim), ())
+        return next((size for size in shape if 0 < size <= (self.batch_size or size)), self.batch_size or 1)
 
     def close(self) -> None:
         self._workers.stop()
@@ -117,13 +126,24 @@ class _Ready(Batch):
     size: int
     first: int
     seed: int
+    device: torch.device
     can_be_cut: bool
 
     def load(self, cut: Cut) -> Iterator[Piece]:
         parts = cut.slices(self.size) if self.can_be_cut else [slice(0, self.size)]
         for part in parts:
             places = range(self.first + part.start, self.first + part.stop)
-            yield Piece(self.data if len(parts) == 1 else _sliced(self.data, part), len(places), places)
+            yield Piece(
+                structure.mapped(self.data, partial(self._part_of, part)) if self.can_be_cut else self.data,
+                len(places),
+                places,
+            )
+
+    def _part_of(self, part: slice, leaf: Any) -> Any:
+        """A copy, unless the move will make one: the loss may change it in place, and then have to be redone."""
+        if isinstance(leaf, torch.Tensor):
+            return leaf[part].clone() if leaf.device == self.device else leaf[part]
+        return None if leaf is None else leaf[part]
 
 
 class _Groups(IterableDataset[list[Any]]):
@@ -161,10 +181,6 @@ def _carrying_on(workers: Workers, from_workers: Iterable[Any], from_here: Itera
             delivered += 1
     if not workers.count:
         yield from islice(from_here, delivered, None)
-
-
-def _sliced(data: Any, part: slice) -> Any:
-    return structure.mapped(data, lambda leaf: None if leaf is None else leaf[part])
 
 
 def _tell_epoch(part: object, number: int) -> None:

@@ -4,10 +4,11 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 
 class Workers:
@@ -17,12 +18,13 @@ class Workers:
         self._on_failure = on_failure
         self._running: Generator[Any, None, None] | None = None
 
-    def load(self, items: Dataset[Any], sampler: Iterable[int] | None = None) -> Iterator[Any]:
-        """Each item as it is, in order."""
+    def load(self, items: Dataset[Any], data: Any, sampler: Iterable[int] | None = None) -> Iterator[Any]:
+        """Each item as it is, in order. `data` is the user's data set that they come from."""
         if not self.count:
             return iter(())
         # With a generator of its own, or starting it would draw from the global one.
         options = {"num_workers": self.count, "generator": torch.Generator(), **self._options}
+        options["worker_init_fn"] = partial(_start_worker, data, options.get("worker_init_fn"))
         return self.watch(DataLoader(items, batch_size=None, sampler=sampler, collate_fn=_unchanged, **options))
 
     def watch(self, loader: DataLoader[Any]) -> Iterator[Any]:
@@ -69,6 +71,12 @@ def _deaths_left_to_the_loader() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGCHLD, theirs)
+
+
+def _start_worker(data: Any, theirs: Callable[[int], None] | None, number: int) -> None:
+    object.__setattr__(get_worker_info(), "dataset", data)  # where the user's code looks for its own data set
+    if theirs:
+        theirs(number)
 
 
 def _unchanged(item: Any) -> Any:

@@ -1,0 +1,48 @@
+"""Tells a loss that has blown up from data that has only become harder, as sorted data does."""
+
+import torch
+
+from sweepd.divergence import BASELINE, DivergenceDetector
+from sweepd.training.feeder import Feeder
+from sweepd.training.losses import Objective, WeightedMean, as_number, as_weight, mean_and_weight
+from sweepd.training.plan import Window
+from sweepd.training.statistics import RunningStatistics
+
+NO_WORSE = 3  # times its first loss
+
+
+class Baseline:
+    def __init__(self, objective: Objective, feeder: Feeder) -> None:
+        self._objective = objective
+        self._feeder = feeder
+        self._detector = DivergenceDetector("loss")
+        self._first: tuple[Window, float] | None = None
+
+    def remember(self, window: Window, loss: float) -> None:
+        self._first = self._first or (window, loss)
+
+    def figures(self, loss: float) -> dict[str, float]:
+        """A new baseline for divergence, if `loss` looks blown up but the first window scores as well as it did."""
+        self._detector.add(loss)
+        if not (self._detector.blown_up and self._first and not self._detector.diverged):
+            return {}
+        window, before = self._first
+        if not self._score(window) <= before + (NO_WORSE - 1) * abs(before):
+            return {}
+        self._detector.rebase(loss)
+        return {BASELINE: loss}
+
+    def _score(self, window: Window) -> float:
+        objective, total = self._objective, WeightedMean()
+        statistics = RunningStatistics(objective.model)
+        statistics.save()
+        try:
+            with torch.no_grad(), objective.precision.autocast():
+                for batch, piece in self._feeder.again(window.batches):
+                    mean, weight = mean_and_weight(objective.loss(objective.model, batch), piece.size)
+                    total.add(as_number(mean, "The loss function"), as_weight(weight))
+        except Exception:  # such as a data set that opens its files only in loader workers
+            return torch.nan
+        finally:
+            statistics.restore()
+        return total.value
