@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from sweepd.errors import SpecError, SweepdError, TrainingError, TrialStopped
 
 if TYPE_CHECKING:
-    from sweepd.client import Client, Sweep, TrialResult
+    from sweepd.client import Client, Sweep
+    from sweepd.results import TrialResult
     from sweepd.spec import SweepSpec
     from sweepd.training import fit
     from sweepd.trial import Trial
@@ -33,7 +34,7 @@ __all__ = [
 _LAZY = {
     "Client": "sweepd.client",
     "Sweep": "sweepd.client",
-    "TrialResult": "sweepd.client",
+    "TrialResult": "sweepd.results",
     "SweepSpec": "sweepd.spec",
     "Trial": "sweepd.trial",
     "fit": "sweepd.training",

@@ -1,20 +1,21 @@
 """The Python client."""
 
 import os
+import shutil
 import time
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Self
 from urllib.parse import quote
 
-from pydantic import PrivateAttr
-
 from sweepd.connection import Connection
 from sweepd.errors import InputError, Refused, SweepdError, Unavailable
-from sweepd.findings import LayerSample
-from sweepd.protocol import CodeReceipt, Page, SweepInfo, TrialInfo, TrialState
+from sweepd.protocol import CodeReceipt, Event, Page, Resumption, SweepInfo, TrialInfo, TrialState, WorkerInfo
+from sweepd.results import ResultSource, TrialResult
 from sweepd.settings import Settings
-from sweepd.spec.load import LoadedSweep, Source, load_sweep
+from sweepd.shipping import Shipment
+from sweepd.spec.load import LoadedSweep, Source, corrected_code, load_sweep
 from sweepd.text import did_you_mean
 
 OUTAGE_SECONDS = 120  # how long `wait` bears with a server that is restarting
@@ -49,7 +50,7 @@ class Client:
         """The sweep with this id, or the newest with this name; by default, the newest of all."""
         if id_or_name and id_or_name.isalnum():
             try:
-                return Sweep(self._connection, self._connection.get(SweepInfo, f"/sweeps/{quote(id_or_name)}"))
+                return Sweep(self, self._connection.get(SweepInfo, f"/sweeps/{quote(id_or_name)}"))
             except Refused as error:
                 if error.status != 404:
                     raise
@@ -66,6 +67,10 @@ class Client:
     def sweeps(self) -> list["Sweep"]:
         """Every sweep, newest first."""
         return list(self._newest())
+
+    def workers(self) -> list[WorkerInfo]:
+        """Those heard from in the last day, with what each is doing or why it is set aside."""
+        return list(self._connection.pages(Page[WorkerInfo], "/workers"))
 
     def close(self) -> None:
         self._connection.close()
@@ -84,24 +89,24 @@ class Client:
             )
         spec = loaded.spec
         if loaded.shipment:
-            spec = spec.model_copy(
-                update={"code": self._connection.post(CodeReceipt, "/code", loaded.shipment.pack()).id}
-            )
-        return Sweep(self._connection, self._connection.post(SweepInfo, "/sweeps", spec, source=source))
+            spec = spec.model_copy(update={"code": self._ship(loaded.shipment)})
+        return Sweep(self, self._connection.post(SweepInfo, "/sweeps", spec, source=source))
+
+    def _ship(self, shipment: Shipment) -> str:
+        return self._connection.post(CodeReceipt, "/code", shipment.pack()).id
 
     def _newest(self, **query: object) -> Iterator["Sweep"]:
-        return (
-            Sweep(self._connection, info) for info in self._connection.pages(Page[SweepInfo], "/sweeps", None, **query)
-        )
+        return (Sweep(self, info) for info in self._connection.pages(Page[SweepInfo], "/sweeps", None, **query))
 
 
 class Sweep:
     """A sweep on the server. Every method, and `state`, asks the server afresh."""
 
-    def __init__(self, connection: Connection, info: SweepInfo) -> None:
+    def __init__(self, client: Client, info: SweepInfo) -> None:
         self.id = info.id
         self.name = info.name
-        self._connection = connection
+        self._client = client
+        self._connection = client._connection
         self._path = f"/sweeps/{info.id}"
         self._info = info  # as last seen
 
@@ -135,7 +140,8 @@ class Sweep:
                 if info.state in ("finished", "cancelled"):
                     return self
                 if info.state == "paused":
-                    raise SweepdError(f"Sweep {self.id} is paused; `sweepd run FILE --resume` carries it on.")
+                    why = f" {info.reason}" if info.paused_itself else ""
+                    raise SweepdError(f"Sweep {self.id} is paused; `sweepd resume` carries it on.{why}")
                 if info.state == "failed":
                     raise SweepdError(f"Sweep {self.id} failed. {info.reason}")
             waited = time.monotonic() - started
@@ -143,63 +149,59 @@ class Sweep:
                 raise TimeoutError(f"Sweep {self.id} has not ended after {timeout:g} s.")
             time.sleep(min(0.1 + waited / 50, 2))
 
-    def best(self) -> "TrialResult":
+    def best(self) -> TrialResult:
         """The best completed trial. When there is none, raises a `SweepdError` that says why."""
         info = self.status()
         if info.best is None:
             raise SweepdError(f"Sweep {self.id} has no best trial. {info.reason}")
         return self._result(info.best)
 
-    def trials(self, state: TrialState | None = None) -> list["TrialResult"]:
+    def trials(self, state: TrialState | None = None) -> list[TrialResult]:
         """Its trials in order, or just those in one state."""
         return [self._result(info) for info in self._trials(state=state)]
 
-    def trial(self, number: int) -> "TrialResult":
+    def trial(self, number: int) -> TrialResult:
         return self._result(self._connection.get(TrialInfo, f"{self._path}/trials/{number}"))
 
     def cancel(self) -> None:
         """End the sweep and its running trials. The results so far stay."""
         self._steer("cancel")
 
-    def _steer(self, action: str) -> None:
-        self._info = self._connection.post(SweepInfo, f"{self._path}/{action}")
+    def pause(self) -> None:
+        """Start no more trials. Those that are running go on."""
+        self._steer("pause")
+
+    def resume(self, *, code: str | os.PathLike[str] | None = None) -> None:
+        """Carry on. `code` is the sweep's file or its code folder, for the remaining trials to run instead."""
+        shipment = (
+            None if code is None else corrected_code(Path(code), self._info.spec, home=self._client._settings.home)
+        )
+        self._steer("resume", Resumption(code=shipment and self._client._ship(shipment)))
+
+    def retry(self, number: int) -> TrialResult:
+        """Queue a new trial with the parameters of an ended one, beyond the budget."""
+        return self._result(self._connection.post(TrialInfo, f"{self._path}/trials/{number}/retry"))
+
+    def delete(self) -> None:
+        """Remove it for good, with its trials and files, and this machine's copies of them. It must not be running."""
+        try:
+            self._connection.request("DELETE", self._path)
+        except Refused as error:
+            if error.status != 404:  # which is the answer to a repeat
+                raise
+        shutil.rmtree(self._client._settings.trial_folder(self.id, 0).parent, ignore_errors=True)
+
+    def events(self) -> list[Event]:
+        """What has happened to it and to its trials, oldest first."""
+        return list(self._connection.pages(Page[Event], f"{self._path}/events"))
+
+    def _steer(self, action: str, body: Resumption | None = None) -> None:
+        self._info = self._connection.post(SweepInfo, f"{self._path}/{action}", body)
 
     def _trials(self, after: int | None = None, state: TrialState | None = None) -> Iterator[TrialInfo]:
         return self._connection.pages(Page[TrialInfo], f"{self._path}/trials", after, state=state, limit=1000)
 
-    def _result(self, info: TrialInfo) -> "TrialResult":
+    def _result(self, info: TrialInfo) -> TrialResult:
         result = TrialResult(**dict(info))
-        result._sweep = self
+        result._source = ResultSource(self._connection, self._path, self._info.spec.metric.name)
         return result
-
-
-class TrialResult(TrialInfo):
-    """A trial as it stood when it was read: `number`, `state`, `params`, `value`, `reason`, `diagnosis`..."""
-
-    _sweep: Sweep = PrivateAttr()
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, TrialResult) and self._identity() == other._identity()
-
-    def __hash__(self) -> int:
-        return hash(self._identity())
-
-    def curve(self, name: str | None = None) -> list[tuple[int, float]]:
-        """Every `(step, value)` reported under `name`; by default, the sweep's metric."""
-        name = name or self._sweep._info.spec.metric.name
-        return list(self._sweep._connection.pages(Page[tuple[int, float]], f"{self._path}/curve", name=name))
-
-    def layers(self) -> list[LayerSample]:
-        """Each layer's `grad_norm` and `update_ratio`, at some of the updates of `trial.fit`."""
-        return list(self._sweep._connection.pages(Page[LayerSample], f"{self._path}/layers"))
-
-    def log(self) -> str:
-        """What the trial printed, with its traceback if it raised."""
-        return "".join(self._sweep._connection.pages(Page[str], f"{self._path}/log"))
-
-    @property
-    def _path(self) -> str:
-        return f"{self._sweep._path}/trials/{self.number}"
-
-    def _identity(self) -> tuple[str, str]:
-        return self._sweep.id, self.model_dump_json()

@@ -2,6 +2,8 @@
 
 import math
 from collections import deque
+from collections.abc import Mapping
+from typing import Any
 
 BASELINE = "loss_baseline"  # reported when `loss` is to be measured against this instead of its start
 BLOW_UP_FACTOR = 10
@@ -40,6 +42,13 @@ class DivergenceDetector:
     def rebase(self, start: float) -> None:
         self._start, self.diverged = start, False
         self._excesses.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"start": self._start, "lowest": self._lowest, "reports": self._reports, "excesses": [*self._excesses]}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._start, self._lowest, self._reports = state["start"], state["lowest"], state["reports"]
+        self._excesses.extend(state["excesses"])
 
     def add(self, value: float) -> None:
         if self.diverged or not math.isfinite(value):

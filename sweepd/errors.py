@@ -3,8 +3,10 @@
 SweepdError
 ├── InputError           the caller can fix it; commands exit with 2
 │   ├── SpecError        a mistake in a sweep
+│   ├── Damaged          a stored file does not match its hash
 │   └── Refused          the server answered with a 4xx status
 ├── Unavailable          no answer from the server, or a 5xx; worth trying again
+│   └── NoRoom           the server's disk cannot take a file
 └── TrainingError        `fit` cannot go on
 TrialStopped             not an error: the sweep has ended this trial
 """
@@ -24,6 +26,10 @@ class SpecError(InputError, ValueError):
     """A sweep is not valid. The message has a line for each mistake."""
 
 
+class Damaged(InputError):
+    """A file came back from the server with the wrong contents."""
+
+
 class Refused(InputError):
     """The server understood the request and turned it down."""
 
@@ -34,6 +40,10 @@ class Refused(InputError):
 
 class Unavailable(SweepdError):
     """The server or its database cannot be reached."""
+
+
+class NoRoom(Unavailable):
+    """The server's file store is full."""
 
 
 class TrainingError(SweepdError):
@@ -47,3 +57,7 @@ class TrainingError(SweepdError):
 
 class TrialStopped(BaseException):
     """The sweep has ended this trial. `except Exception` does not catch it; `finally` blocks run."""
+
+
+class TrialSuspended(TrialStopped):
+    """The trial has been saved, and will carry on elsewhere."""

@@ -5,14 +5,14 @@ import json
 import os
 import re
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
 from sweepd.errors import InputError
-from sweepd.text import listed, storable
+from sweepd.text import listed, shortened, storable
 
 MAX_CODE_BYTES = 100_000_000
 MAX_CODE_FILES = 20_000
@@ -69,10 +69,13 @@ def select_files(folder: Path, unshipped: Collection[Path] = ()) -> Shipment:
         if len(shipment.files) > MAX_CODE_FILES:
             raise _too_large(shipment, f"more than {MAX_CODE_FILES:,} files, many in `{name.partition('/')[0]}`")
     if shipment.size > MAX_CODE_BYTES:
-        largest = sorted(shipment.files.items(), key=lambda file: -file[1])[:3]
-        names = listed(f"{name} ({size / 1e6:.0f} MB)" for name, size in largest)
-        raise _too_large(shipment, f"more than {MAX_CODE_BYTES / 1e6:.0f} MB, led by {names}")
+        raise _too_large(shipment, f"more than {MAX_CODE_BYTES / 1e6:.0f} MB, led by {largest_files(shipment.files)}")
     return shipment
+
+
+def largest_files(sizes: Mapping[str, int]) -> str:
+    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:3]
+    return listed(f"{shortened(name, 200)} ({sizes[name] / 1e6:.0f} MB)" for name in largest)
 
 
 def _walk(folder: Path, rules: _Rules, unshipped: set[Path], above: tuple[Path, ...]) -> Iterator[tuple[Path, bool]]:

@@ -2,7 +2,10 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterable
+
+BYTE_UNITS = ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"]
 
 
 def nearest(word: object, candidates: Iterable[str]) -> str | None:
@@ -36,6 +39,21 @@ def brief(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=repr)
+
+
+def without_numbers(reason: str | None) -> str:
+    """What trials that died alike have in common."""
+    return re.sub(r"-?\d[\d.,e+-]*", "", reason or "")
+
+
+def duration(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    return f"{seconds:.0f} s" if seconds < 90 else f"{minutes} min" if minutes < 90 else f"{minutes / 60:.1f} h"
+
+
+def in_words(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, len(BYTE_UNITS) - 1)
+    return f"{size / 1024**power:,.{1 if power else 0}f} {BYTE_UNITS[power]}"
 
 
 def storable(text: str) -> str:

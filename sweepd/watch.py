@@ -1,6 +1,8 @@
 """Looks at a trial's reports as they are made, so that it waits for the server only when it must."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from sweepd.divergence import BASELINE, DivergenceDetector
 from sweepd.protocol import Outcome, Report, Rules
@@ -46,6 +48,15 @@ class Watch:
     def verdict_due(self, report: Report) -> bool:
         """True once for each rung that is reached, and once for each loss that diverges."""
         return self._reaches_rung(report) | self._diverges(report)
+
+    def state_dict(self) -> dict[str, Any]:
+        detectors = {name: detector.state_dict() for name, detector in self._detectors.items()}
+        return {"rungs_ahead": self._rungs_ahead, "bad_losses": self._bad_losses, "detectors": detectors}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._rungs_ahead, self._bad_losses = state["rungs_ahead"], state["bad_losses"]
+        for name in self._detectors.keys() & state["detectors"].keys():
+            self._detectors[name].load_state_dict(state["detectors"][name])
 
     def _reaches_rung(self, report: Report) -> bool:
         length = report.length or self._rules.length

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -6,6 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from postgres import running_postgres
 from support import Machine, find_tool
+from sweepd_api.store import FileStore, Store
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -37,6 +39,17 @@ def database(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "sweeps.db")
     return request.getfixturevalue("new_postgres_database")()
+
+
+@pytest.fixture
+def store(database):
+    with contextlib.closing(Store(database)) as store:
+        yield store
+
+
+@pytest.fixture
+def files(tmp_path):
+    return FileStore(tmp_path / "files")
 
 
 @pytest.fixture(scope="module")

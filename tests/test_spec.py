@@ -148,7 +148,7 @@ def test_all_mistakes_are_reported_together(load):
     [
         "command: python x.py",
         "constraints: []",
-        "resources: {}",
+        "resources: {gpus: 2}",
         "budget: {time: 2h}",
         "search: gp",
         "pruner: hyperband",

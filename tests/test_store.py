@@ -1,13 +1,9 @@
 """The store and the queue's promises. Every test runs on SQLite and on Postgres."""
 
-import contextlib
 import json
 import math
 import multiprocessing
-import os
-import secrets
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -17,72 +13,17 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import CheckConstraint, inspect, text
 from sqlalchemy.exc import IntegrityError
 
+from holders import LEASE, NO_FILES, Holder, claim, put_code, submit
 from sweepd import SweepSpec
 from sweepd.errors import InputError, Refused
 from sweepd.findings import Findings, LayerSample, Note, Split
-from sweepd.protocol import Batch, ClaimRequest, Finish, Outcome, Report
+from sweepd.protocol import ClaimRequest, Finish, Outcome
 from sweepd_api import search, sweeps
-from sweepd_api.queue import claims, transitions, writes
-from sweepd_api.queue.leases import LeaseWatcher
+from sweepd_api.queue import claims, leases, steering, writes
+from sweepd_api.queue import results as results_of
 from sweepd_api.store import FileStore, Store
 from sweepd_api.store.migrate import REVISION
 from sweepd_api.store.schema import metadata
-
-LEASE = 600
-NO_FILES = FileStore(Path(os.devnull))
-
-
-@pytest.fixture
-def store(database):
-    with contextlib.closing(Store(database)) as store:
-        yield store
-
-
-def submit(store, cells=1, **keys):
-    spec = SweepSpec(**{"run": "m:f", "parameters": {"x": list(range(cells))}, **keys})
-    return sweeps.submit(store, NO_FILES, spec, None).id
-
-
-def claim(store, sweep=None, request_id=None):
-    return claims.claim(
-        store, NO_FILES, ClaimRequest(id=request_id or secrets.token_hex(), worker="w", sweep=sweep), LEASE
-    )
-
-
-class Holder:
-    """A worker's side of one attempt."""
-
-    def __init__(self, store, sweep=None):
-        self.store = store
-        self.assignment = claim(store, sweep).assignment
-        self.token = self.assignment.token
-        self.sequence = self.position = 0
-
-    def report(self, *values, name="val_loss", length=None, **fields):
-        reports = []
-        for value in values:
-            reports.append(Report(values={name: (self.position, value)}, position=self.position + 1, length=length))
-            self.position += 1
-        self.sequence += 1
-        self.batch = Batch(token=self.token, sequence=self.sequence, reports=reports, **fields)
-        return writes.report(self.store, self.batch, LEASE).stop
-
-    def finish(self, state="completed", **fields):
-        outcome = state and Outcome(state=state, **fields)
-        writes.finish(self.store, Finish(token=self.token, sequence=self.sequence + 1, outcome=outcome))
-
-    def let_lease_run_out(self):
-        with self.store.write() as tx:
-            tx.attempts.update(tx.attempts.by_token(self.token).id, expires_at=tx.now - 1)
-
-    def trial(self):
-        return sweeps.trial(self.store, self.assignment.sweep, self.assignment.number)
-
-    def curve(self, name="val_loss"):
-        return sweeps.curve(self.store, self.assignment.sweep, self.assignment.number, name, None, 10_000).items
-
-    def log(self):
-        return "".join(sweeps.log(self.store, self.assignment.sweep, self.assignment.number, None, 100).items)
 
 
 def race(database, barrier, results):
@@ -92,7 +33,8 @@ def race(database, barrier, results):
         taken.append((assignment.number, assignment.params["x"]))
         if len(taken) == 1:
             barrier.wait()  # so that no process can win the whole race alone
-        writes.finish(store, Finish(token=assignment.token, sequence=1, outcome=Outcome(state="completed", value=1)))
+        outcome = Outcome(state="completed", value=1)
+        results_of.finish(store, NO_FILES, Finish(token=assignment.token, sequence=1, outcome=outcome), LEASE)
     results.put(taken)
 
 
@@ -159,11 +101,11 @@ def test_only_a_trials_holder_can_write(store, ending):
     holder.report(5.0)
     if ending in ("requeued", "retaken"):
         holder.let_lease_run_out()
-        transitions.requeue_expired(store)
+        leases.requeue_expired(store)
     if ending == "retaken":
         Holder(store)
     if ending == "cancelled":
-        transitions.cancel(store, sweep)
+        steering.cancel(store, sweep)
     if ending in ("finished", "handed back"):
         holder.finish("completed" if ending == "finished" else None)
     if ending == "forged":
@@ -193,7 +135,7 @@ def test_a_trial_whose_worker_vanished_starts_again_at_no_cost(store):
     first.report(5.0, 4.0, log="first\n")
     first.let_lease_run_out()
     with ThreadPoolExecutor(4) as rescuers:
-        list(rescuers.map(transitions.requeue_expired, [store] * 4))
+        list(rescuers.map(leases.requeue_expired, [store] * 4))
     second = Holder(store)
     second.report(3.0)
     second.finish()
@@ -209,7 +151,7 @@ def test_a_trial_is_lost_with_its_third_worker_but_may_be_handed_back_for_ever(s
     for state in ("queued", "queued", "lost"):
         holder = Holder(store)
         holder.let_lease_run_out()
-        transitions.requeue_expired(store)
+        leases.requeue_expired(store)
         assert holder.trial().state == state
     assert sweeps.read(store, sweep).state == "finished"
 
@@ -217,7 +159,7 @@ def test_a_trial_is_lost_with_its_third_worker_but_may_be_handed_back_for_ever(s
 def test_a_server_that_was_away_gives_workers_time_to_renew(store):
     submit(store)
     holder = Holder(store)
-    watcher = LeaseWatcher(store, LEASE)
+    watcher = leases.LeaseWatcher(store, NO_FILES, LEASE)
     for now, state in [(0, "running"), (LEASE, "running"), (LEASE + 5, "queued")]:  # a start, a gap, neither
         holder.let_lease_run_out()
         watcher.check(now)
@@ -229,13 +171,15 @@ def test_a_late_worker_keeps_a_trial_that_has_not_been_taken_from_it(store):
     holder = Holder(store)
     holder.let_lease_run_out()
     holder.report(1.0)
-    transitions.requeue_expired(store)
+    leases.requeue_expired(store)
     assert holder.trial().state == "running"
 
 
 def test_a_server_that_lacks_a_sweeps_code_leaves_its_trials_alone(store, tmp_path):
     files = FileStore(tmp_path)
-    sweep = sweeps.submit(store, files, SweepSpec(run="m:f", parameters={"x": 1}, code=files.put(b"zip")), None).id
+    sweep = sweeps.submit(
+        store, files, SweepSpec(run="m:f", parameters={"x": 1}, code=put_code(files, b"zip")), None
+    ).id
     assert claim(store).idle
     with pytest.raises(Refused, match="SWEEPD_FILES"):
         claim(store, sweep)
@@ -247,8 +191,8 @@ def test_cancelling_ends_what_is_under_way_and_keeps_the_rest(store):
     done, running, waiting = Holder(store), Holder(store), Holder(store)
     done.finish(value=1.0)
     waiting.finish(None)
-    transitions.cancel(store, sweep)
-    transitions.cancel(store, sweep)
+    steering.cancel(store, sweep)
+    steering.cancel(store, sweep)
     info = sweeps.read(store, sweep)
     assert (info.state, info.counts, info.best.number) == ("cancelled", {"completed": 1, "cancelled": 2}, 0)
     assert "cancelled" in running.trial().reason
@@ -258,16 +202,16 @@ def test_cancelling_ends_what_is_under_way_and_keeps_the_rest(store):
 def test_a_finished_sweep_stays_finished(store):
     sweep = submit(store)
     Holder(store).finish(value=1.0)
-    for change in (lambda: transitions.cancel(store, sweep), lambda: transitions.set_paused(store, sweep, False)):
+    for change in (lambda: steering.cancel(store, sweep), lambda: steering.resume(store, NO_FILES, sweep)):
         with pytest.raises(Refused, match="has ended as `finished`"):
             change()
 
 
 def test_a_paused_sweep_has_no_work_until_it_is_resumed(store):
     sweep = submit(store)
-    transitions.set_paused(store, sweep, True)
+    steering.pause(store, sweep)
     assert (claim(store).assignment, claim(store).idle) == (None, True)
-    transitions.set_paused(store, sweep, False)
+    steering.resume(store, NO_FILES, sweep)
     assert claim(store).assignment.number == 0
 
 

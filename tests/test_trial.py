@@ -28,6 +28,9 @@ class RecordingLink:
     def tell(self, findings):
         self.findings.append(findings)
 
+    def beat(self):
+        pass
+
     def stopped(self):
         return self.outcome
 
@@ -38,9 +41,17 @@ class RecordingLink:
         return [report.values[name] for report in self.reports if name in report.values]
 
 
+class NeverSaves:
+    def begin(self, parts):
+        return 0
+
+    def is_due(self, *, at_rung):
+        return False
+
+
 def start(verdict=None, **fields):
     link = RecordingLink(verdict)
-    return Trial(assignment(**fields), link, torch.device("cpu"), Path(), MemoryLog()), link
+    return Trial(assignment(**fields), link, torch.device("cpu"), Path(), MemoryLog(), NeverSaves()), link
 
 
 def fit(trial, **options):

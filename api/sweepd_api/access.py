@@ -1,37 +1,74 @@
-"""Who may come in.
+"""Who may come in, and as what.
 
-The token may do everything. A browser trades it, or a short-lived code, for a cookie that may only read:
-so a link that leaks cannot run code, and another site cannot act through the browser. Codes and cookies
-are signed with the token, which every replica shares, so nothing is stored.
+The server's own token is an admin's; named ones have a role each. A browser trades a token, or a short-lived code,
+for a cookie that may only read: so a link that leaks cannot run code, and another site cannot act through the browser.
+Codes and cookies are signed with the server's token, which every replica shares, so they need no storing.
 """
 
+import hashlib
 import hmac
+import secrets
 import time
+from datetime import UTC, datetime
+
+from sweepd.errors import Refused
+from sweepd.protocol import NewToken, Role, TokenInfo, TokenRequest
+from sweepd_api.store import Store
+from sweepd_api.store.tokens import TokenRow
 
 CODE_SECONDS = 15 * 60
 SESSION_SECONDS = 30 * 24 * 3600
 
 
 class Access:
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, store: Store) -> None:
         self._token = token
+        self._store = store
         # Cookies ignore the port, so two servers on one host need different names.
         self.cookie_name = f"sweepd_{self._signature('cookie', '')[:8]}"
 
-    def is_token(self, offered: str) -> bool:
+    def is_own_token(self, offered: str) -> bool:
         return _same(offered, self._token)
+
+    def role_of(self, token: str) -> Role | None:
+        return "admin" if self.is_own_token(token) else self._role_by_digest(_digest(token))
 
     def new_code(self) -> str:
         return self._issue("code", CODE_SECONDS)
 
-    def is_code(self, offered: str) -> bool:
-        return self._verify("code", offered)
-
-    def new_session(self) -> str:
-        return self._issue("session", SESSION_SECONDS)
+    def sign_in(self, token: str, code: str) -> str | None:
+        """A session for a browser. One that came from a named token ends when that is revoked."""
+        if self.is_own_token(token) or self._verify("code", code):
+            return self._issue("session:", SESSION_SECONDS)
+        if self.role_of(token) in (None, "worker"):
+            return None
+        return f"{self._issue(f'session:{_digest(token)}', SESSION_SECONDS)}.{_digest(token)}"
 
     def is_session(self, offered: str) -> bool:
-        return self._verify("session", offered)
+        signed, _, digest = offered.partition(".")
+        return self._verify(f"session:{digest}", signed) and (not digest or self._role_by_digest(digest) is not None)
+
+    def create_token(self, request: TokenRequest) -> NewToken:
+        token = f"sweepd_{secrets.token_hex(24)}"
+        with self._store.write() as tx:
+            row = TokenRow(request.name, _digest(token), request.role, tx.now)
+            if not tx.tokens.add(row):
+                raise Refused(f"There is a token named `{request.name}`; revoke it, or choose another name.", 409)
+        return NewToken(**_info(row).model_dump(), token=token)
+
+    def tokens(self) -> list[TokenInfo]:
+        with self._store.read() as tx:
+            return [_info(row) for row in tx.tokens.all()]
+
+    def revoke_token(self, name: str) -> None:
+        with self._store.write() as tx:
+            if not tx.tokens.remove(name):
+                raise Refused("There is no token of that name; `sweepd token list` has them.", 404)
+
+    def _role_by_digest(self, digest: str) -> Role | None:
+        with self._store.read() as tx:
+            row = tx.tokens.by_digest(digest)
+        return row.role if row else None
 
     def _issue(self, purpose: str, seconds: int) -> str:
         expiry = f"{int(time.time()) + seconds:x}"  # short, so that a link fits on one line
@@ -43,6 +80,15 @@ class Access:
 
     def _signature(self, purpose: str, expiry: str) -> str:
         return hmac.digest(self._token.encode(), f"{purpose}:{expiry}".encode(errors="replace"), "sha256").hex()[:20]
+
+
+def _digest(token: str) -> str:
+    """A plain hash will do, since a token is too long and random to guess."""
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+def _info(row: TokenRow) -> TokenInfo:
+    return TokenInfo(name=row.name, role=row.role, created_at=datetime.fromtimestamp(row.created_at, UTC))
 
 
 def _same(offered: str, expected: str) -> bool:

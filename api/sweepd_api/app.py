@@ -8,20 +8,22 @@ from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 
 from sweepd import __version__
-from sweepd.errors import Refused, Unavailable
+from sweepd.errors import NoRoom, Refused, Unavailable
+from sweepd.findings import plain
 from sweepd.protocol import Health
 from sweepd.spec.mistakes import explain
 from sweepd.text import storable
 from sweepd_api.access import Access
-from sweepd_api.routes import code, page, sweeps
+from sweepd_api.routes import admin, code, page, sweeps, trials
 from sweepd_api.routes.context import Server
 from sweepd_api.store import FileStore, Store
 
 MAX_REQUEST_BYTES = 16_000_000
+MAX_MISTAKES = 50
 
 
 def create_app(store: Store, files: FileStore, token: str, lease: float = 60, *, for_workers: bool = True) -> FastAPI:
-    server = Server(store, files, Access(token), lease, instance=secrets.token_hex(8))
+    server = Server(store, files, Access(token, store), lease, instance=secrets.token_hex(8))
     app = FastAPI(
         title="sweepd",
         version=__version__,
@@ -33,11 +35,12 @@ def create_app(store: Store, files: FileStore, token: str, lease: float = 60, *,
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.server = server
-    for router in (sweeps.reading, sweeps.steering, code.router):
+    for router in (sweeps.router, trials.router, code.router, admin.router):
         app.include_router(router, prefix="/api/v1")
     if for_workers:  # their routes bring in Optuna and SciPy, which a command that only reads should not wait for
-        from sweepd_api.routes import worker
+        from sweepd_api.routes import metrics, worker
 
+        metrics.install(app, server)
         app.include_router(worker.router, prefix="/api/v1")
     app.include_router(page.router)
     app.mount("/static", StaticFiles(directory=page.WEB))
@@ -54,7 +57,7 @@ def create_app(store: Store, files: FileStore, token: str, lease: float = 60, *,
 
     @app.exception_handler(Unavailable)
     async def unavailable(_request: Request, error: Unavailable) -> JSONResponse:
-        return JSONResponse({"detail": str(error)}, 503)
+        return JSONResponse({"detail": storable(str(error))}, 507 if isinstance(error, NoRoom) else 503)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_request: Request, error: RequestValidationError) -> JSONResponse:
@@ -62,9 +65,9 @@ def create_app(store: Store, files: FileStore, token: str, lease: float = 60, *,
         if isinstance(error.body, bytes):
             message = "expected JSON; send it with the header `Content-Type: application/json`."
             return JSONResponse({"detail": [{"loc": ["body"], "msg": message, "type": "content_type"}]}, 422)
-        errors = error.errors()
+        errors = error.errors()[:MAX_MISTAKES]
         detail = [
-            {"loc": mistake.key, "msg": mistake.message, "type": raw["type"]}
+            {"loc": plain(mistake.key), "msg": mistake.message, "type": raw["type"]}
             for raw, mistake in zip(errors, explain(errors), strict=True)
         ]
         return JSONResponse({"detail": detail}, 422)

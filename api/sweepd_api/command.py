@@ -1,11 +1,14 @@
-"""`sweepd serve`. Light to import, since `sweepd --help` loads it."""
+"""`sweepd serve` and `sweepd backup`. Light to import, since `sweepd --help` loads it."""
 
+import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from sweepd.cli.options import Attached, Db, Home, Token
 from sweepd.settings import Settings
+from sweepd.text import printable
 
 
 def serve(
@@ -16,11 +19,34 @@ def serve(
         float,
         typer.Option(min=1, max=86400, metavar="SECONDS", help="How long a silent worker keeps its trial."),
     ] = 60,
+    tls_cert: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Serve HTTPS with this PEM certificate.")
+    ] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="The certificate's private key.")] = None,
+    trusted_proxy: Annotated[
+        str, typer.Option(metavar="ADDRESSES", help="Whose X-Forwarded-Proto and X-Forwarded-For to believe.")
+    ] = "127.0.0.1",
     token: Token = None,
     home: Home = None,
     attached: Attached = False,
 ) -> None:
     """Serve the REST API and the web page."""
-    from sweepd_api.server import run_server
+    from sweepd_api.server import Front, run_server
 
-    run_server(Settings.load(token=token, db=db, home=home), host, port, lease, attached=attached)
+    front = Front(tls_cert, tls_key, trusted_proxy)
+    run_server(Settings.load(token=token, db=db, home=home), host, port, lease, front, attached=attached)
+
+
+def backup(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="A new folder, which can serve as a SWEEPD_HOME.")],
+    db: Db = None,
+    home: Home = None,
+) -> None:
+    """Copy the SQLite database and the file store, even while a server is using them."""
+    from sweepd_api.backup import back_up
+
+    flaws = back_up(Settings.load(db=db, home=home), folder.expanduser().absolute())
+    for flaw in flaws:
+        print(printable(f"Warning: {flaw}"), file=sys.stderr)
+    print(printable(f"Backed up to {folder}. To use it: sweepd serve --home {folder}"), file=sys.stderr)
+    raise typer.Exit(1 if flaws else 0)

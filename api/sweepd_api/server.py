@@ -5,11 +5,14 @@ import errno
 import logging
 import signal
 import socket
+import ssl
 import sys
+from dataclasses import dataclass
+from pathlib import Path
 
 import uvicorn
 
-from sweepd.connection import ServerRecord
+from sweepd.discovery import ServerRecord
 from sweepd.errors import InputError
 from sweepd.settings import Settings
 from sweepd.shutdown import when_parent_leaves
@@ -21,15 +24,47 @@ from sweepd_api.store import FileStore, Store
 _EVERY_ADDRESS = ("0.0.0.0", "::", "")
 
 
-def run_server(settings: Settings, host: str, port: int, lease: float, *, attached: bool) -> None:
+@dataclass(frozen=True)
+class Front:
+    """How the server is reached: through TLS of its own, or through a proxy."""
+
+    cert: Path | None
+    key: Path | None
+    proxies: str
+
+    def check(self) -> None:
+        if self.key and not self.cert:
+            raise InputError("--tls-key needs --tls-cert too.")
+        try:
+            if self.cert:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.cert, self.key, password="")
+        except OSError as error:
+            raise InputError(
+                f"Cannot load the certificate and its key ({error.strerror}); give --tls-cert and --tls-key PEM files "
+                "that belong together, with no passphrase."
+            ) from None
+
+
+def run_server(settings: Settings, host: str, port: int, lease: float, front: Front, *, attached: bool) -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
+    front.check()
     settings.make_home()
     token = settings.find_or_make_token()
     store = Store(settings.database)
     listener = _listen(host, port)
-    app = create_app(store, FileStore(settings.files), token, lease)
+    files = FileStore(settings.files)
+    app = create_app(store, files, token, lease)
     # Longer than clients keep a connection, or the two ends race to close it.
-    config = uvicorn.Config(app, log_config=None, access_log=False, timeout_keep_alive=75, timeout_graceful_shutdown=5)
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=5,
+        ssl_certfile=front.cert,
+        ssl_keyfile=front.key,
+        forwarded_allow_ips=front.proxies,
+    )
     server = uvicorn.Server(config)
 
     def stop(*_: object) -> None:
@@ -38,18 +73,23 @@ def run_server(settings: Settings, host: str, port: int, lease: float, *, attach
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn passes them on when it has shut down
         signal.signal(number, stop)
     port = listener.getsockname()[1]
-    url = _url("127.0.0.1" if host in _EVERY_ADDRESS else host, port)
+    url = _url(front, "127.0.0.1" if host in _EVERY_ADDRESS else host, port)
     code = app.state.server.access.new_code()
     with contextlib.ExitStack() as stack:
         stack.callback(store.close)
-        stack.enter_context(LeaseWatcher(store, lease).running())
+        stack.enter_context(LeaseWatcher(store, files, lease).running())
         if attached:
             when_parent_leaves(stop)
             print(url, code, flush=True)
         else:
-            record = ServerRecord(url=url, instance=app.state.server.instance, database=settings.database_digest)
+            record = ServerRecord(
+                url=url,
+                instance=app.state.server.instance,
+                database=settings.database_digest,
+                cert=front.cert and front.cert.resolve(),
+            )
             stack.enter_context(record.published(settings))
-            _announce(settings, store, _url(socket.gethostname(), port) if host in _EVERY_ADDRESS else url, code)
+            _announce(settings, store, _url(front, socket.gethostname(), port) if host in _EVERY_ADDRESS else url, code)
         server.run([listener])
 
 
@@ -64,8 +104,8 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def _url(front: Front, host: str, port: int) -> str:
+    return f"{'https' if front.cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 def _announce(settings: Settings, store: Store, url: str, code: str) -> None:

@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 from itertools import groupby
 
 from sweepd.findings import Note, Split
-from sweepd.protocol import END_STATES, TRIAL_STATES, Curve, SweepInfo, TrialInfo, TrialState
+from sweepd.protocol import END_STATES, TRIAL_STATES, AttemptInfo, Curve, SweepInfo, TrialInfo, TrialState
 from sweepd.spec import Constant
 from sweepd.text import listed
-from sweepd_api.store import Point, SweepRow, Transaction, TrialRow
+from sweepd_api.store import AttemptRow, Point, SweepRow, Transaction, TrialRow
 
 DRAWN_POINTS = 400
 
@@ -24,8 +24,9 @@ def sweep_info(tx: Transaction, sweep: SweepRow) -> SweepInfo:
         state=sweep.state,
         best=trial_info(sweep, best) if best else None,
         reason=sweep.reason or (None if best else _why_no_best(tx, sweep, counts)),
+        paused_itself=sweep.state == "paused" and sweep.reason is not None,
         counts=counts,
-        max_trials=sweep.spec.max_trials,
+        max_trials=sweep.max_trials,
         seconds_left=_seconds_left(tx, sweep, counts) if sweep.state == "running" else None,
         warnings=list(_warnings(tx, sweep)),
         spec=sweep.spec,
@@ -45,12 +46,17 @@ def trial_info(sweep: SweepRow, trial: TrialRow) -> TrialInfo:
         notes=[Note(**note) for note in trial.notes or ()],
         split=Split(**trial.split) if trial.split else None,
         attempts=trial.attempts,
+        retry_of=trial.retry_of,
         progress=_progress(sweep, trial),
         metrics=trial.metrics,
         worker=trial.worker,
         started_at=datetime.fromtimestamp(trial.started_at, UTC),
         ended_at=datetime.fromtimestamp(trial.ended_at, UTC) if trial.ended_at else None,
     )
+
+
+def attempt_info(attempt: AttemptRow) -> AttemptInfo:
+    return AttemptInfo.model_validate(attempt, from_attributes=True)
 
 
 def drawn_curve(sweep: SweepRow, trial: TrialRow, points: Sequence[Point]) -> Curve:
@@ -88,11 +94,13 @@ def _seconds_left(tx: Transaction, sweep: SweepRow, counts: Mapping[TrialState, 
     typical = tx.trials.mean_seconds(sweep.id) or (sum(paces) / len(paces) if paces else None)
     if typical is None:
         return None
-    to_start = sweep.spec.max_trials - sum(counts.values()) + counts.get("queued", 0)
+    to_start = sweep.max_trials - sum(counts.values()) + counts.get("queued", 0)
     return (to_start * typical + sum(max(typical - age, 0) for age in ages)) / workers
 
 
 def _warnings(tx: Transaction, sweep: SweepRow) -> Iterator[str]:
+    for ban in tx.workers.bans(tx.now, sweep.id):
+        yield f"The worker {ban.worker} is set aside, and its trial left to another: {ban.reason}"
     for name, parameter in sweep.spec.parameters.items():
         if name in (sweep.unread or ()) and not isinstance(parameter, Constant):
             yield (

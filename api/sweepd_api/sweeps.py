@@ -6,12 +6,12 @@ from typing import TypeVar
 
 from sweepd.errors import Refused
 from sweepd.findings import LayerSample
-from sweepd.protocol import Curve, Page, SweepInfo, TrialInfo
+from sweepd.protocol import AttemptInfo, Curve, Event, Page, SweepInfo, TrialFiles, TrialInfo
 from sweepd.spec import SweepSpec
 from sweepd.spec.mistakes import got
-from sweepd.text import counted
+from sweepd_api.queue.steering import require_code
 from sweepd_api.store import FileStore, Store, Transaction, TrialRow
-from sweepd_api.summaries import drawn_curve, sweep_info, trial_info
+from sweepd_api.summaries import attempt_info, drawn_curve, sweep_info, trial_info
 
 _ID_LETTERS = "abcdefghjkmnpqrstuvwxyz23456789"  # none that look like another
 
@@ -19,18 +19,22 @@ Row = TypeVar("Row")
 Item = TypeVar("Item")
 
 
-def submit(store: Store, files: FileStore, spec: SweepSpec, source: str | None) -> SweepInfo:
-    if spec.code is not None and files.find(spec.code) is None:
-        raise Refused(
-            f"code: expected null, or the id that POST /api/v1/code gave for an archive, {got(spec.code)}.",
-            422,
-        )
+def submit(
+    store: Store, files: FileStore, spec: SweepSpec, source: str | None, request_id: str | None = None
+) -> SweepInfo:
+    if spec.code is not None:
+        require_code(files, spec.code)
     for path in spec.data.values():
         if not path.startswith("/"):
             raise Refused(f"data: expected absolute paths on the workers, {got(path)}.", 422)
     sweep_id = "".join(secrets.choice(_ID_LETTERS) for _ in range(8))
     with store.write() as tx:
-        return sweep_info(tx, tx.sweeps.add(sweep_id, spec, source, tx.now))
+        sweep = tx.sweeps.add(sweep_id, spec, source, tx.now, request_id or sweep_id)
+        if sweep.id == sweep_id:
+            tx.record(sweep, "submitted", "")
+        if sweep.spec.code:
+            files.link_code(sweep.id, sweep.spec.code)
+        return sweep_info(tx, sweep)
 
 
 def read(store: Store, sweep_id: str) -> SweepInfo:
@@ -59,10 +63,10 @@ def trial(store: Store, sweep_id: str, number: int) -> TrialInfo:
 
 
 def curve(
-    store: Store, sweep_id: str, number: int, name: str, after: int | None, limit: int
+    store: Store, sweep_id: str, number: int, name: str, after: int | None, limit: int, attempt: int | None = None
 ) -> Page[tuple[int, float]]:
     with store.read() as tx:
-        points = tx.curves.of(_trial(tx, sweep_id, number), name, after=after, limit=limit + 1)
+        points = tx.curves.of(_trial(tx, sweep_id, number), name, attempt=attempt, after=after, limit=limit + 1)
     return _page(points, limit, lambda point: point.ordinal, lambda point: (point.step, point.value))
 
 
@@ -84,13 +88,28 @@ def log(store: Store, sweep_id: str, number: int, after: int | None, limit: int)
     return _page(chunks, limit, lambda chunk: chunk[0], lambda chunk: chunk[1])
 
 
+def attempts(store: Store, sweep_id: str, number: int, after: int | None, limit: int) -> Page[AttemptInfo]:
+    with store.read() as tx:
+        rows = tx.attempts.of(_trial(tx, sweep_id, number).id)[after or 0 :]
+    return _page(rows, limit, lambda row: row.number, attempt_info)
+
+
+def events(store: Store, sweep_id: str, number: int | None, after: int | None, limit: int) -> Page[Event]:
+    with store.read() as tx:
+        tx.sweeps.get(sweep_id) if number is None else _trial(tx, sweep_id, number)
+        rows = tx.events.of(sweep_id, number, after=after, limit=limit + 1)
+    return _page(rows, limit, lambda row: row.id, lambda row: Event.model_validate(row._asdict()))
+
+
+def files(store: Store, sweep_id: str, number: int) -> TrialFiles:
+    with store.read() as tx:
+        return tx.outputs.of(_trial(tx, sweep_id, number).id)
+
+
 def _page(rows: Sequence[Row], limit: int, cursor: Callable[[Row], int], item: Callable[[Row], Item]) -> Page[Item]:
     """`rows` has one more than `limit` when there is a further page."""
     return Page(items=[item(row) for row in rows[:limit]], next=cursor(rows[limit - 1]) if len(rows) > limit else None)
 
 
 def _trial(tx: Transaction, sweep_id: str, number: int) -> TrialRow:
-    for row in tx.trials.of(sweep_id, numbers=[number]):
-        return row
-    count = sum(tx.trials.counts(tx.sweeps.get(sweep_id).id).values())
-    raise Refused(f"Sweep {sweep_id} has no trial {number}; it has {counted(count, 'trial')}, numbered from 0.", 404)
+    return tx.trials.numbered(tx.sweeps.get(sweep_id), number)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sweepd import __version__
-from sweepd.cli import commands
+from sweepd.cli import commands, steering, tokens
 from sweepd.errors import InputError, SweepdError
 from sweepd.parts import load_part
 from sweepd.text import printable
@@ -19,10 +19,16 @@ _OWN = (
     commands.trials,
     commands.best,
     commands.logs,
-    commands.cancel,
+    commands.events,
+    commands.workers,
+    steering.pause,
+    steering.resume,
+    steering.cancel,
+    steering.retry,
+    steering.delete,
 )
-_FROM_PARTS = ("serve", "worker")
-_LATER = ("watch", "report", "export", "pause", "resume", "edit", "retry", "delete")
+_FROM_PARTS = ("serve", "worker", "backup")
+_LATER = ("watch", "report", "export", "edit")
 
 
 def _show_version(wanted: bool) -> None:
@@ -43,6 +49,7 @@ def _build(called: str) -> typer.Typer:
     app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     for command in _OWN:
         app.command()(command)
+    app.add_typer(tokens.commands)
     if called not in (command.__name__ for command in _OWN):
         for name in _FROM_PARTS:
             app.command(name)(load_part(name))

@@ -1,20 +1,29 @@
 """Each command's arguments, and what it prints."""
 
-import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from sweepd.cli.options import Cpu, Db, Home, Json, OptionalSweepName, Server, SweepFile, SweepName, Token
+from sweepd.cli.options import (
+    Cpu,
+    Db,
+    Home,
+    Json,
+    OptionalSweepName,
+    Server,
+    SweepFile,
+    SweepName,
+    Token,
+    checked_state,
+    open_client,
+    print_json,
+)
 from sweepd.errors import InputError
 from sweepd.parts import require_posix
 from sweepd.settings import Settings
-from sweepd.text import did_you_mean, listed, printable
-
-if TYPE_CHECKING:
-    from sweepd.client import Client
+from sweepd.text import printable, shortened
 
 
 def run(
@@ -50,7 +59,7 @@ def check(file: SweepFile, as_json: Json = False, home: Home = None) -> None:
 
     loaded = load_sweep(file, home=Settings.load(home=home).home)
     if as_json:
-        _print_json({"sweep": loaded.spec.stored(), "grid_size": loaded.spec.grid_size, "warnings": loaded.warnings})
+        print_json({"sweep": loaded.spec.stored(), "grid_size": loaded.spec.grid_size, "warnings": loaded.warnings})
     else:
         views.console().print(views.reading(loaded))
 
@@ -62,7 +71,7 @@ def submit(file: SweepFile, server: Server = None, token: Token = None, home: Ho
     loaded = load_sweep(file, home=Settings.load(home=home).home)
     for warning in loaded.warnings:
         print(printable(f"Warning: {warning}"), file=sys.stderr)
-    print(_client(server, token, None, home)._submit(loaded).id)
+    print(open_client(server, token, None, home)._submit(loaded).id)
 
 
 def status(
@@ -76,15 +85,15 @@ def status(
     """List the sweeps, or show how one stands."""
     from sweepd.cli import views
 
-    client = _client(server, token, db, home)
+    client = open_client(server, token, db, home)
     if sweep is None:
         infos = [each._info for each in client.sweeps()]
         if as_json:
-            _print_json([views.plain(info) for info in infos])
+            print_json([views.plain(info) for info in infos])
         else:
             views.console().print(views.sweep_table(infos))
     elif as_json:
-        _print_json(views.plain(client.sweep(sweep)._info))
+        print_json(views.plain(client.sweep(sweep)._info))
     else:
         found = client.sweep(sweep)
         views.console().print(views.summary(found._info, found.trials(), client._settings))
@@ -102,21 +111,22 @@ def trials(
     """List a sweep's trials, with their states and reasons."""
     from sweepd.cli import views
     from sweepd.cli.trial_table import TrialTable
-    from sweepd.protocol import TRIAL_STATES
 
-    if state is not None and state not in TRIAL_STATES:
-        raise InputError(f"--state must be {listed(TRIAL_STATES, 'or')}{did_you_mean(state, TRIAL_STATES)}")
-    found = _client(server, token, db, home).sweep(sweep)
-    results = found.trials(state)
+    wanted = checked_state(state)
+    found = open_client(server, token, db, home).sweep(sweep)
+    results = found.trials(wanted)
     if as_json:
-        _print_json([views.plain(result) for result in results])
+        print_json([views.plain(result) for result in results])
     else:
         views.console().print(TrialTable(found._info, results))
 
 
 def best(
     sweep: OptionalSweepName = None,
-    download: Annotated[bool, typer.Option("--download", hidden=True)] = False,
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[FOLDER]", help="Where to download to; by default, SWEEP-trial-NUMBER.")
+    ] = None,
+    download: Annotated[bool, typer.Option("--download", help="Fetch its weights and its trial.dir.")] = False,
     as_json: Json = False,
     server: Server = None,
     token: Token = None,
@@ -126,13 +136,23 @@ def best(
     """Show the best completed trial and its settings. Exits with 1 if there is none."""
     from sweepd.cli import views
 
-    if download:
-        raise InputError("--download is not supported by this version; `trial.dir` stays in the worker's SWEEPD_HOME.")
-    client = _client(server, token, db, home)
+    if folder and not download:
+        raise InputError("A folder is only for --download; add that, or leave it out.")
+    client = open_client(server, token, db, home)
     found = client.sweep(sweep)
     result = found.best()
+    if download:
+        folder = folder or Path(f"{found.id}-trial-{result.number}")
+        fetched = [str(path.relative_to(folder.expanduser())) for path in result.download(folder)]
+        nothing = (
+            "Nothing was stored: weights come from `trial.fit` or `trial.steps(keep=...)`, and files from `trial.dir`."
+        )
+        print(
+            printable(f"Downloaded to {folder}: {shortened(', '.join(fetched), 300)}" if fetched else nothing),
+            file=sys.stderr,
+        )
     if as_json:
-        _print_json(views.plain(result))
+        print_json(views.plain(result))
     else:
         views.console().print(views.best(found._info, result, client._settings.trial_folder(found.id, result.number)))
 
@@ -147,10 +167,10 @@ def logs(
     home: Home = None,
 ) -> None:
     """Print what a trial printed, with its traceback if it raised."""
-    result = _client(server, token, db, home).sweep(sweep).trial(trial)
+    result = open_client(server, token, db, home).sweep(sweep).trial(trial)
     log = result.log()
     if as_json:
-        _print_json({"number": result.number, "state": result.state, "reason": result.reason, "log": log})
+        print_json({"number": result.number, "state": result.state, "reason": result.reason, "log": log})
         return
     print(log, end="" if log.endswith("\n") or not log else "\n", flush=True)
     ending = f" {result.reason}" if result.reason else ""
@@ -160,18 +180,34 @@ def logs(
     )
 
 
-def cancel(sweep: SweepName, server: Server = None, token: Token = None, db: Db = None, home: Home = None) -> None:
-    """End a sweep and its running trials. The results so far stay."""
-    found = _client(server, token, db, home).sweep(sweep)
-    found.cancel()
-    print(f"Sweep {found.id} is cancelled.", file=sys.stderr)
+def events(
+    sweep: OptionalSweepName = None,
+    trial: Annotated[int | None, typer.Argument(min=0, metavar="[TRIAL]", help="Only this trial's.")] = None,
+    as_json: Json = False,
+    server: Server = None,
+    token: Token = None,
+    db: Db = None,
+    home: Home = None,
+) -> None:
+    """Show what has happened to a sweep or a trial: each attempt, its worker, and how it ended."""
+    from sweepd.cli import listings, views
+
+    found = open_client(server, token, db, home).sweep(sweep)
+    happenings = found.events() if trial is None else found.trial(trial).events()
+    if as_json:
+        print_json([views.plain(event) for event in happenings])
+    else:
+        views.console().print(listings.event_table(happenings))
 
 
-def _client(server: str | None, token: str | None, db: str | None, home: Path | None) -> "Client":
-    from sweepd.client import Client
+def workers(
+    as_json: Json = False, server: Server = None, token: Token = None, db: Db = None, home: Home = None
+) -> None:
+    """List the workers, with what each is doing or why it is set aside."""
+    from sweepd.cli import listings, views
 
-    return Client(server, token=token, db=db, home=home)
-
-
-def _print_json(document: object) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False))
+    found = open_client(server, token, db, home).workers()
+    if as_json:
+        print_json([views.plain(worker) for worker in found])
+    else:
+        views.console().print(listings.worker_table(found))

@@ -1,9 +1,17 @@
 """The arguments and options that several commands share."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from sweepd.errors import InputError
+from sweepd.text import did_you_mean, listed
+
+if TYPE_CHECKING:
+    from sweepd.client import Client
+    from sweepd.protocol import TrialState
 
 _WHERE = "Where"
 
@@ -28,3 +36,21 @@ Home = Annotated[
 ]
 # Started by `sweepd run`: say little, and stop when standard input closes.
 Attached = Annotated[bool, typer.Option("--attached", hidden=True)]
+
+
+def open_client(server: str | None, token: str | None, db: str | None, home: Path | None) -> "Client":
+    from sweepd.client import Client
+
+    return Client(server, token=token, db=db, home=home)
+
+
+def checked_state(state: str | None) -> "TrialState | None":
+    from sweepd.protocol import TRIAL_STATES
+
+    if state is not None and state not in TRIAL_STATES:
+        raise InputError(f"--state must be {listed(TRIAL_STATES, 'or')}{did_you_mean(state, TRIAL_STATES)}")
+    return state
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False))

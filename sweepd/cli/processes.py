@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from sweepd.errors import InputError, SweepdError
 from sweepd.settings import Settings
 
-STOP_SECONDS = 15
+STOP_SECONDS = 600  # a worker gives its trial 25 seconds to save, and then uploads the checkpoint
 
 
 class Processes:

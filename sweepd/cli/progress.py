@@ -13,7 +13,7 @@ from sweepd.cli import views
 from sweepd.cli.trial_table import TrialTable
 from sweepd.client import Sweep
 from sweepd.protocol import END_STATES, SweepInfo, TrialInfo
-from sweepd.text import brief
+from sweepd.text import brief, duration
 
 _LINES_AROUND_TABLE = 6
 
@@ -26,6 +26,7 @@ class Progress:
             Live(console=console, auto_refresh=False, redirect_stdout=False) if console.is_interactive else None
         )
         self._trials = {trial.number: trial for trial in sweep._trials()}
+        self._errors: dict[str | None, int] = {}
         self._warned: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -54,8 +55,13 @@ class Progress:
 
     def _news(self, info: SweepInfo, trial: TrialInfo) -> Text:
         ended = sum(each.state in END_STATES for each in self._trials.values())
-        left = "" if info.seconds_left is None else f", {views.duration(info.seconds_left)} left"
-        return Text.assemble(f"[{ended}/{info.max_trials}{left}] ", views.trial_line(info, trial))
+        left = "" if info.seconds_left is None else f", {duration(info.seconds_left)} left"
+        return Text.assemble(f"[{ended}/{info.max_trials}{left}] ", views.trial_line(info, trial, self._reason(trial)))
+
+    def _reason(self, trial: TrialInfo) -> str | None:
+        """An error is shown once."""
+        first = self._errors.setdefault(trial.reason, trial.number) if trial.state == "failed" else trial.number
+        return trial.reason if first == trial.number else f"as trial {first}"
 
     def _picture(self, info: SweepInfo) -> RenderableType:
         room = max(self._console.height - _LINES_AROUND_TABLE, 3)

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import itertools
 import json
+import re
 import shlex
 import shutil
 import socket
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import psutil
 from rich.console import Console
 
 from sweepd.cli import views
@@ -21,12 +23,14 @@ from sweepd.cli.progress import Progress
 from sweepd.client import Client, Sweep
 from sweepd.errors import InputError, Refused, SweepdError, Unavailable
 from sweepd.parts import load_part
+from sweepd.protocol import Presence
 from sweepd.settings import Settings
 from sweepd.shutdown import Shutdown
 from sweepd.spec.load import LoadedSweep, load_sweep
 from sweepd.text import storable
 
 REFRESH_SECONDS = 0.4
+SERVER_PATIENCE = 2  # seconds; whether its own server is alive can be seen
 
 
 @dataclass(frozen=True)
@@ -67,21 +71,26 @@ def run_sweep(file: Path, settings: Settings, crew: Crew, *, port: int, resume: 
         if shutdown.signal:
             return 128 + shutdown.signal
         client = Client(url, token=settings.find_token(), home=settings.home)
+        client._connection.patience = SERVER_PATIENCE
         source = storable(f"{socket.gethostname()}:{file.expanduser().resolve()}")
         resumed = _unfinished(client, source) if resume else None
         sweep = resumed or client._submit(loaded, source)
         stack.enter_context(_sole_run_of(sweep, settings))
+        takes_new_code = bool(resumed and resumed._info.paused_itself and loaded.shipment)
         if resumed:
-            sweep._steer("resume")
+            _release_dead_workers(resumed)
+            sweep.resume(code=file if takes_new_code else None)
         try:
             console.print(views.line(f"Page: {url}/?code={code}&sweep={sweep.id}"), soft_wrap=True)
-            _introduce(console, loaded, resumed)
+            _introduce(console, loaded, resumed, takes_new_code)
             for flags in workers:
                 processes.start_worker([*flags, "--server", url, "--sweep", sweep.id])
             _follow(sweep, processes, console, shutdown)
         finally:
             with contextlib.suppress(Refused, Unavailable):  # it has ended, or the server has
-                sweep._steer("pause")
+                sweep.pause()
+            if shutdown.signal:
+                console.print(views.line("Saving the running trials; press Ctrl-C again to leave at once.", "dim"))
             processes.stop_workers()
         info, trials = sweep.status(), sweep.trials()
 
@@ -91,7 +100,10 @@ def run_sweep(file: Path, settings: Settings, crew: Crew, *, port: int, resume: 
         views.console().print("", views.summary(info, trials, settings))
     if info.state == "paused":
         again = _command(settings, "run", str(file), "--resume", *crew.as_typed())
-        console.print(views.line(f"To carry on: {again}"), soft_wrap=True)
+        console.print(
+            views.line(f"To carry on{', once the code is corrected' if info.paused_itself else ''}: {again}"),
+            soft_wrap=True,
+        )
     console.print(views.line(f"To see the page again: {_command(settings, 'serve')}"), soft_wrap=True)
     if info.state == "paused":
         return 128 + shutdown.signal if shutdown.signal else 1
@@ -100,6 +112,20 @@ def run_sweep(file: Path, settings: Settings, crew: Crew, *, port: int, resume: 
 
 def _unfinished(client: Client, source: str) -> Sweep | None:
     return next((sweep for sweep in client._newest(source=source) if sweep._info.ended_at is None), None)
+
+
+def _release_dead_workers(sweep: Sweep) -> None:
+    """Those of a run that was killed outright, whose trials would else wait for their leases to run out."""
+    for worker in {trial.worker or "" for trial in sweep.trials("running")}:
+        own = re.match(rf"{re.escape(socket.gethostname())}:(\d+) ", worker)
+        if own and not _is_running(int(own[1])):
+            sweep._connection.request("POST", "/worker/presence", Presence(worker=worker, leaving=True))
+
+
+def _is_running(pid: int) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 @contextlib.contextmanager
@@ -119,9 +145,10 @@ def _sole_run_of(sweep: Sweep, settings: Settings) -> Iterator[None]:
             path.unlink(missing_ok=True)
 
 
-def _introduce(console: Console, loaded: LoadedSweep, resumed: Sweep | None) -> None:
+def _introduce(console: Console, loaded: LoadedSweep, resumed: Sweep | None, takes_new_code: bool) -> None:
     if resumed:
-        note = f"Resuming {resumed.id} after {views.progress(resumed._info)}, with the settings and code it began with."
+        how = "its first settings and today's code" if takes_new_code else "the settings and code it began with"
+        note = f"Resuming {resumed.id} after {views.progress(resumed._info)}, with {how}."
         console.print(views.line(note))
     else:
         console.print(views.reading(loaded))

@@ -1,7 +1,6 @@
 """Sweeps and trials, drawn for a terminal. Users' text goes in as `Text`, so it is never read as markup."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -18,15 +17,15 @@ from sweepd.protocol import SweepInfo, TrialInfo
 from sweepd.settings import Settings
 from sweepd.spec import Constant
 from sweepd.spec.load import LoadedSweep
-from sweepd.text import brief, counted, printable, shortened
+from sweepd.text import brief, counted, duration, printable, shortened, without_numbers
 
 MOST_CAUSES = 6
 
 _STYLES = {
     **dict.fromkeys(["completed", "finished"], "green"),
-    **dict.fromkeys(["running", "queued"], "cyan"),
-    **dict.fromkeys(["pruned", "cancelled"], "dim"),
-    **dict.fromkeys(["diverged", "oom", "paused"], "yellow"),
+    **dict.fromkeys(["running", "queued", "busy", "started", "resumed", "submitted"], "cyan"),
+    **dict.fromkeys(["pruned", "cancelled", "idle", "left"], "dim"),
+    **dict.fromkeys(["diverged", "oom", "paused", "handed_back", "expired"], "yellow"),
 }
 _UNREMARKABLE = ("completed", "pruned", "cancelled", "queued", "running", "paused")
 
@@ -56,11 +55,6 @@ def line(text: str, style: str = "") -> Text:
 
 def state(name: str, text: str | None = None) -> Text:
     return Text(text or name, _STYLES.get(name, "red"))
-
-
-def duration(seconds: float) -> str:
-    minutes = round(seconds / 60)
-    return f"{seconds:.0f} s" if seconds < 90 else f"{minutes} min" if minutes < 90 else f"{minutes / 60:.1f} h"
 
 
 def progress(info: SweepInfo) -> str:
@@ -118,18 +112,18 @@ def reading(loaded: LoadedSweep) -> RenderableType:
 def sweep_table(infos: Sequence[SweepInfo]) -> RenderableType:
     if not infos:
         return line("There are no sweeps yet; start one with `sweepd run FILE`.")
-    table = _table("id", "name", "state", "progress", "best", "started")
+    rows = table("id", "name", "state", "progress", "best", "started")
     for info in infos:
         value = f"{info.spec.metric.name} {brief(info.best.value)}" if info.best else ""
         started = f"{info.created_at.astimezone():%Y-%m-%d %H:%M}"
-        table.add_row(info.id, line(info.name), state(info.state), progress(info), line(value), started)
-    return table
+        rows.add_row(info.id, line(info.name), state(info.state), progress(info), line(value), started)
+    return rows
 
 
-def trial_line(info: SweepInfo, trial: TrialInfo) -> Text:
+def trial_line(info: SweepInfo, trial: TrialInfo, reason: str | None) -> Text:
     value = "" if trial.value is None else f", {info.spec.metric.name} {brief(trial.value)}"
     settings = ", ".join(f"{name}={setting(trial, name)}" for name in swept(info))
-    reason = f": {trial.reason}" if trial.reason else ""
+    reason = f": {reason}" if reason else ""
     notes = f" [notes: {', '.join(note.kind for note in trial.notes)}]" if trial.notes else ""
     return line(f"trial {trial.number} {trial.state}{value} ({settings}){reason}{notes}")
 
@@ -173,7 +167,7 @@ def _by_cause(trials: Iterable[TrialInfo]) -> list[list[TrialInfo]]:
     groups: defaultdict[tuple[str, str], list[TrialInfo]] = defaultdict(list)
     for trial in trials:
         if trial.state not in _UNREMARKABLE:
-            cause = (trial.diagnosis or {}).get("cause") or re.sub(r"-?\d[\d.,e+-]*", "", trial.reason or "")
+            cause = (trial.diagnosis or {}).get("cause") or without_numbers(trial.reason)
             groups[trial.state, str(cause)].append(trial)
     return sorted(groups.values(), key=len, reverse=True)
 
@@ -183,11 +177,11 @@ def _cause(alike: Sequence[TrialInfo]) -> str:
     return f"trial {alike[0].number}{others}: {alike[0].reason}"
 
 
-def _table(*headers: str) -> Table:
-    table = Table(box=None, header_style="bold", pad_edge=False)
+def table(*headers: str) -> Table:
+    rows = Table(box=None, header_style="bold", pad_edge=False)
     for header in headers:
-        table.add_column(line(header), overflow="fold")
-    return table
+        rows.add_column(line(header), overflow="fold")
+    return rows
 
 
 def _pairs(rows: Iterable[tuple[str | Text, str]]) -> RenderableType:

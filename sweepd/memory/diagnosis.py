@@ -8,8 +8,8 @@ from sweepd.findings import Diagnosis
 from sweepd.memory.card import read_card
 from sweepd.memory.graphs import live_graphs
 from sweepd.memory.log import MIB, MemoryLog
-from sweepd.memory.shortage import Shortage, in_words
-from sweepd.text import counted
+from sweepd.memory.shortage import Shortage
+from sweepd.text import counted, in_words
 
 LEAST_LEAKED_GRAPHS = 8
 CROWDED_SHARE = 0.2  # of the card

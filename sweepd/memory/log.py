@@ -33,19 +33,25 @@ class MemoryLog:
         self.device = device if getattr(device, "type", None) == "cuda" else None
         self.steps = 0
         self._process = psutil.Process()
-        self._counts: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
         self._readings: list[_Reading] = []
         self._next_reading = 1
 
     def count(self, kind: str = "update") -> bool:
         """Count an update, a report or the like; the commonest kind is the step. Tells whether memory was read."""
-        self._counts[kind] += 1
-        self.steps = max(self.steps, self._counts[kind])
+        self.counts[kind] += 1
+        self.steps = max(self.steps, self.counts[kind])
         if self.steps < self._next_reading:
             return False
         self._next_reading = self.steps + 1 + self.steps // DENSE_READINGS
         self._readings.append(self._read())
         return True
+
+    def add_reading(self, step: int, host_mib: float) -> None:
+        """One of another process, from its curve."""
+        if step > self.steps and 0 <= host_mib < 2**40:
+            self.steps = step
+            self._readings.append(_Reading(step, int(host_mib * MIB), None))
 
     def figures(self) -> dict[str, float]:
         """The present value of each of `CURVES` that this machine has."""

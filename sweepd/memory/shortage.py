@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sweepd.memory.card import CONTEXT_BYTES
+from sweepd.text import BYTE_UNITS
 
 _HOST = re.compile(
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|std::bad_alloc|^[\w.]*\b(_Array)?MemoryError\b", re.M
 )
 _GPU = re.compile(r"CUDA (error: )?out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED")
 _SIZE = r"([\d.]+) (bytes|[KMGTPE]iB)"
-_UNITS = ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"]
 # These carry the traceback of another process as their text.
 _RELAYED = ("ProcessRaisedException", "RemoteTraceback", "_RemoteTraceback")
 
@@ -53,15 +53,10 @@ def shortage_in_text(text: str) -> Shortage | None:
     return _read("host", text) if _HOST.search(text) else _read("GPU", text) if _GPU.search(text) else None
 
 
-def in_words(size: float) -> str:
-    power = min(max(int(size).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
-    return f"{size / 1024**power:,.{1 if power else 0}f} {_UNITS[power]}"
-
-
 def _read(memory: Literal["host", "GPU"], text: str) -> Shortage:
     def size(pattern: str) -> float | None:
         match = re.search(pattern.format(_SIZE), text)
-        return float(match[1].rstrip(".") or 0) * 1024 ** _UNITS.index(match[2]) if match else None
+        return float(match[1].rstrip(".") or 0) * 1024 ** BYTE_UNITS.index(match[2]) if match else None
 
     capacity, free = size("total capaci?ty of {}"), size("of which {} is free")  # some releases misspell it
     # In a container, PyTorch cannot tell which of the card's processes is itself.

@@ -53,6 +53,19 @@ def load_sweep(source: Source, *, home: Path) -> LoadedSweep:
     return LoadedSweep(spec, shipment, [document.cite(warning) for warning in warnings])
 
 
+def corrected_code(path: Path, spec: SweepSpec, *, home: Path) -> Shipment:
+    """New code for a sweep that has been submitted: from its file, or from a folder."""
+    path = path.expanduser().resolve()
+    if path.is_dir():
+        shipment: Shipment | None = select_files(path, [home, *(path / link for link in spec.data)])
+    else:
+        shipment = load_sweep(path, home=home).shipment
+    source = spec.run.rpartition(":")[0]
+    if shipment is None or (source.endswith(".py") and source not in shipment.files):
+        raise InputError(f"{path} would ship no `{source}`, which the sweep runs; name its file or its code folder.")
+    return shipment
+
+
 def _code_folder(document: Document, spec: SweepSpec, folder: Path) -> Path | None:
     if "code" not in spec.model_fields_set:
         # A mapping has no folder of its own, so the current one is shipped only if it holds the code.

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from sweepd.spec.limits import Checkpoints, Resources, StallTimeout
 from sweepd.spec.mistakes import Section, got, mistakes_at, one_of
 from sweepd.spec.parameters import Parameter, is_number
 from sweepd.text import storable
@@ -89,9 +90,6 @@ class SweepSpec(Section):
         "command",
         "constraints",
         "concurrency",
-        "resources",
-        "stall_timeout",
-        "checkpoints",
         "start_with",
         "confirm",
         "preload",
@@ -114,6 +112,9 @@ class SweepSpec(Section):
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**32), WHOLE] = 0
     code: Text | None = None
     data: dict[Text, Text] = Field(default_factory=dict)
+    resources: Resources = Resources()
+    stall_timeout: StallTimeout = "auto"
+    checkpoints: Checkpoints = Checkpoints()
     env: dict[Text, Annotated[str, BeforeValidator(_variable_text)]] = Field(default_factory=dict)
 
     @field_validator("run")

@@ -7,7 +7,7 @@ from collections import defaultdict
 import torch
 from torch import nn
 
-from sweepd.memory.shortage import in_words
+from sweepd.text import in_words
 from sweepd.training.history import Notebook
 
 LEAST_BYTES = 2**20  # below this, a copy costs less than the search

@@ -4,7 +4,7 @@ import gc
 import math
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import median_low
 from typing import Any, TypeVar
 
@@ -33,6 +33,7 @@ class Feeder:
         activity: str,
         device: torch.device,
         memory: MemoryLog,
+        beat: Callable[[], None],
         objection: str | None,
         *,
         least: int = 1,
@@ -45,6 +46,7 @@ class Feeder:
         self._activity = activity
         self._device = device
         self._memory = memory
+        self._beat = beat
         self._objection = objection
         self._batch: Batch | None = None
         self._piece: Piece | None = None
@@ -74,6 +76,12 @@ class Feeder:
         self._remember(batches, cut, was_long)
         return result
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"most": self.cut.most, "finest": self._finest}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.cut, self._finest = self.cut._replace(most=state["most"]), state["finest"]
+
     def again(self, batches: Sequence[Batch]) -> Pieces:
         """The same pieces with the same random numbers, unless a finer cut has been needed since."""
         return self._pieces(batches, self.cut._replace(most=self._finest), from_workers=False)
@@ -83,6 +91,7 @@ class Feeder:
             self._batch, self._piece = batch, None
             for place, piece in enumerate(batch.fetch(cut) if from_workers else batch.load(cut)):
                 self._piece = piece
+                self._beat()
                 if batch.loading_draws or (place == 0 and batch is batches[0]):
                     reseed(derive(batch.seed, Use.FORWARD, place), self._device)
                 yield to_device(piece.data, self._device), piece

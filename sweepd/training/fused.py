@@ -22,7 +22,7 @@ class Fused(optim.Optimizer):
     buffers: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, params: Iterable[Any], lr: float, weight_decay: float = 0.0) -> None:
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay})
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "fused": True})  # so steps load to the device
         self.skip = torch.zeros((), dtype=torch.float32, device=self.param_groups[0]["params"][0].device)
         self._one = self.skip + 1
 

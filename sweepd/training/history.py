@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from sweepd.findings import Findings, LayerSample, Note, Split
@@ -30,6 +31,21 @@ class Notebook:
     def __init__(self, listener: Listener) -> None:
         self.history = History()
         self._listener = listener
+
+    def state_dict(self) -> dict[str, Any]:
+        history = self.history
+        return {
+            "curves": dict(history),
+            "notes": [note.model_dump() for note in history.notes],
+            "layers": [sample.model_dump() for sample in history.layers],
+            "split": history.split and history.split.model_dump(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.history.update(state["curves"])
+        self.history.notes = [Note(**note) for note in state["notes"]]
+        self.history.layers = [LayerSample(**sample) for sample in state["layers"]]
+        self.history.split = state["split"] and Split(**state["split"])
 
     def note(self, kind: str, message: str, **evidence: Any) -> None:
         """Replaces any note of the same kind; only the first is also a warning."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -64,7 +65,7 @@ class Journal:
             or self._tally.could_end_within(unread)
             or (self._reads_freely and unread > window.update // 8)  # promptly at first, when most trainings die
         ):
-            self._read()
+            self.read()
 
     def write(self, window: Window, validation: Mapping[str, float]) -> dict[str, float]:
         """Record the means since the last entry, and a validation's figures if there was one."""
@@ -77,7 +78,21 @@ class Journal:
             raise NonFiniteMetric(metric, figures[metric], window.update)
         return figures
 
-    def _read(self) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "latest": self.latest,
+            "samples": self._samples,
+            "loss_scale": self._loss_scale,
+            "means": [mean.sums for mean in (self._loss, self._grad_norm, self._round_loss)],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.latest = state["latest"]
+        self._samples = state["samples"]
+        self._loss_scale = state["loss_scale"]
+        self._loss, self._grad_norm, self._round_loss = (WeightedMean(*sums) for sums in state["means"])
+
+    def read(self) -> None:
         unread, self._unread = self._unread, []
         numbers = iter(read_back([value for _, _, update in unread for value in update]))
         for (window, self._rate, _), values in zip(

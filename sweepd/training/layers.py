@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -84,6 +84,13 @@ class Layers:
     def started_non_finite(self) -> list[str]:
         sizes = read_back(list(self._first_sizes.values()))
         return [name for name, size in zip(self._first_sizes, sizes, strict=True) if math.isnan(size)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"next": self._next, "unreached": list(self._unreached)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._next = state["next"]
+        self._unreached = {name: self._named[name] for name in state["unreached"]}
 
     def _sizes(self) -> dict[str, torch.Tensor]:
         made = {name: each for name, each in self._named.items() if not nn.parameter.is_lazy(each) and each.numel()}

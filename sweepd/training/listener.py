@@ -6,6 +6,7 @@ from typing import Protocol
 
 from sweepd.divergence import BASELINE, DivergenceDetector
 from sweepd.findings import Diagnosis, Findings
+from sweepd.resuming import Stateful
 
 HOPELESS = 1_000  # times the first loss
 RECOVERY_UPDATES = 50  # for anything less; alone, no other trial is waiting for the device
@@ -17,7 +18,15 @@ class Listener(Protocol):
     rungs: Sequence[float]  # shares of the training at which it wants a validation
     metric: str | None  # the figure that must stay finite
 
-    def begin(self, length: int) -> None: ...
+    def begin(self, length: int, parts: Mapping[str, Stateful]) -> None:
+        """It may restore `parts` from a checkpoint."""
+
+    def beat(self) -> None:
+        """A batch is about to be run."""
+
+    def is_save_due(self, *, at_rung: bool) -> bool: ...
+
+    def save(self, update: int) -> None: ...
 
     def hear(self, figures: Mapping[str, float], update: int, position: int) -> None: ...
 
@@ -40,9 +49,18 @@ class Alone:
     rungs: Sequence[float] = ()
     metric: str | None = None
 
-    def begin(self, length: int) -> None:
+    def begin(self, length: int, parts: Mapping[str, Stateful]) -> None:
         self._detector = DivergenceDetector("loss")
         self._last_sound = 0
+
+    def beat(self) -> None:
+        pass
+
+    def is_save_due(self, *, at_rung: bool) -> bool:
+        return False
+
+    def save(self, update: int) -> None:
+        pass
 
     def hear(self, figures: Mapping[str, float], update: int, position: int) -> None:
         detector = self._detector

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from sweepd.memory import MemoryLog
+from sweepd.resuming import Stateful
 from sweepd.training import arguments
 from sweepd.training.autopsy import Causes, Examiner
 from sweepd.training.baseline import Baseline
@@ -22,7 +23,7 @@ from sweepd.training.losses import LossFunction, Objective
 from sweepd.training.optimizers import OptimizerFactory, ParameterGroups, make_optimizer
 from sweepd.training.plan import Plan
 from sweepd.training.precision import Precision
-from sweepd.training.preparation import needs_two_samples, prepared
+from sweepd.training.preparation import flatten_recurrent_weights, needs_two_samples, prepared
 from sweepd.training.progress_bar import with_progress_bar
 from sweepd.training.randomness import borrowed_generators
 from sweepd.training.review import Review
@@ -113,8 +114,8 @@ def fit(
             closing(open_source(data, replace(loading, no_lone_sample=needs_two_samples(model))))
         )
         val_source = None if val_data is None else open_source(val_data, loading.for_validation(source))
-        plan = Plan(source, notebook, epochs, max_steps, accumulation_steps, validate_every, listener.rungs)
-        feeder, val_feeder = make_feeders(model, device, memory, notebook, plan, split_on_oom)
+        plan = Plan(source, notebook, epochs, max_steps, accumulation_steps, validate_every, listener)
+        feeder, val_feeder = make_feeders(model, device, memory, notebook, plan, listener.beat, split_on_oom)
 
         objective = Objective(model, loss, Precision(precision, model, device, on_nonfinite), notebook, compile)
         stepper = make_optimizer(optimizer, model, lr, weight_decay, param_groups, notebook)
@@ -128,7 +129,16 @@ def fit(
         stack.enter_context(Review(notebook, tally, layers, plan, clip_norm, examiner.of_window).afterwards())
         stack.enter_context(examiner.explaining())
 
-        listener.begin(plan.length)
+        state: dict[str, Stateful] = {
+            "model": model,
+            "updater": updater,
+            "plan": plan,
+            "rates": rates,
+            "feeder": feeder,
+        }
+        listener.begin(plan.length, state | {"tally": tally, "layers": layers, "journal": journal, "history": notebook})
+        flatten_recurrent_weights(model)
+
         windows = with_progress_bar(plan.windows(), plan.updates, journal) if progress else plan.windows()
         for window in stack.enter_context(closing(windows)):
             rate = rates.apply(window)
@@ -138,4 +148,7 @@ def fit(
                 figures = journal.write(window, validation.run())
                 if window.ends_round:
                     rates.end_round(figures)
+            if not window.is_last and listener.is_save_due(at_rung=window.at_rung):
+                journal.read()
+                listener.save(window.update)
     return notebook.history

@@ -96,9 +96,13 @@ def _require_one_number(value: Any, source: str, role: str) -> None:
 
 
 class WeightedMean:
-    def __init__(self) -> None:
-        self.weight = 0.0
-        self._total = 0.0
+    def __init__(self, total: float = 0.0, weight: float = 0.0) -> None:
+        self.weight = weight
+        self._total = total
+
+    @property
+    def sums(self) -> tuple[float, float]:
+        return self._total, self.weight
 
     def add(self, mean: float, weight: float) -> None:
         if weight:  # a batch with nothing in it to score has a mean of NaN

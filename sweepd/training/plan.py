@@ -1,13 +1,14 @@
 """Groups batches into windows of one update each, and says how far along each is and when to validate."""
 
 from bisect import bisect
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import count, islice
+from collections.abc import Generator, Iterator
+from dataclasses import asdict, dataclass
+from itertools import islice
 
 from sweepd.errors import InputError
 from sweepd.training.data import Batch, Source
 from sweepd.training.history import Notebook
+from sweepd.training.listener import Listener
 
 
 @dataclass(slots=True)
@@ -19,7 +20,19 @@ class Window:
     end: int
     is_last: bool
     ends_round: bool  # of an epoch, or of `validate_every` updates
-    validates: bool  # there, and at the sweep's rungs
+    at_rung: bool
+    validates: bool  # at either
+
+
+@dataclass(slots=True)
+class _Place:
+    """Where the next window begins."""
+
+    update: int = 0
+    position: int = 0
+    epoch: int = 0
+    batches: int = 0  # of this epoch
+    seen: int = 0  # of this epoch's length
 
 
 class Plan:
@@ -33,7 +46,7 @@ class Plan:
         max_steps: int | None,
         accumulation: int,
         validate_every: int | None,
-        rungs: Sequence[float],
+        listener: Listener,
     ) -> None:
         if not (max_steps or source.can_restart or epochs == 1):
             raise InputError("`data` is an iterator, which can be read only once; pass something that can start again.")
@@ -45,31 +58,46 @@ class Plan:
         self._max_steps = max_steps
         self.accumulation = accumulation
         self.validate_every = validate_every
-        self._rungs = rungs
+        self._rungs, self._beat = listener.rungs, listener.beat
+        self._place = _Place()
         self._window_size = (source.batch_size or 1) * accumulation
         self._epoch_length = source.length or 1  # with no length, only whole epochs can be counted
         self.length = max_steps * self._window_size if max_steps else epochs * self._epoch_length
         self.updates = max_steps or (epochs * -(-source.batch_count // accumulation) if source.batch_count else None)
 
     def windows(self) -> Generator[Window, None, None]:
-        update = position = 0
-        for epoch in count():
-            seen = 0
-            for batches, ends_epoch in self._groups(epoch):
-                update += 1
-                samples = sum([batch.size for batch in batches])
-                seen += len(batches) if self.source.counts_batches else samples
-                start, position = position, self._position(update, epoch, seen, ends_epoch)
-                is_last = position == self.length or (ends_epoch and not self._can_go_on(update))
-                ends_round = is_last or (update % self.validate_every == 0 if self.validate_every else ends_epoch)
-                at_rung = bisect(self._rungs, start / self.length) < bisect(self._rungs, position / self.length)
-                yield Window(batches, samples, update, start, position, is_last, ends_round, ends_round or at_rung)
+        place = self._place
+        for earlier in range(1, place.epoch):
+            self.source.epoch(earlier)  # a sampler with a generator of its own must come as far as it had
+        while True:
+            for batches, ends_epoch in self._groups(place.epoch, place.batches):
+                samples, start = sum([batch.size for batch in batches]), place.position
+                place.update += 1
+                place.batches += len(batches)
+                place.seen += len(batches) if self.source.counts_batches else samples
+                place.position = end = self._position(place.update, place.epoch, place.seen, ends_epoch)
+                if ends_epoch:
+                    place.epoch, place.batches, place.seen = place.epoch + 1, 0, 0
+                is_last = end == self.length or (ends_epoch and not self._can_go_on(place.update))
+                ends_round = is_last or (place.update % self.validate_every == 0 if self.validate_every else ends_epoch)
+                at_rung = bisect(self._rungs, start / self.length) < bisect(self._rungs, end / self.length)
+                yield Window(
+                    batches, samples, place.update, start, end, is_last, ends_round, at_rung, ends_round or at_rung
+                )
                 if is_last:
                     return
 
-    def _groups(self, epoch: int) -> Iterator[tuple[list[Batch], bool]]:
+    def state_dict(self) -> dict[str, int]:
+        return asdict(self._place)
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._place = _Place(**state)
+
+    def _groups(self, epoch: int, done: int) -> Iterator[tuple[list[Batch], bool]]:
         """Looks one batch ahead, since a stream does not say when it will end."""
         batches = self.source.epoch(epoch)
+        for _ in islice(batches, done):  # a stream has to be read up to where it was
+            self._beat()
         ahead = next(batches, None)
         if ahead is None:
             again = f" in epoch {epoch + 1}; its `__iter__` must start afresh" if epoch else "; check how it was loaded"

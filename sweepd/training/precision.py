@@ -55,11 +55,11 @@ class LossScaler:
 
     def __init__(self, device: torch.device) -> None:
         self.scale = torch.full((), FIRST_SCALE, dtype=torch.float32, device=device)
-        self._clean_updates = torch.zeros((), dtype=torch.int32, device=device)
+        self.clean_updates = torch.zeros((), dtype=torch.int32, device=device)
 
     def adapt(self, overflowed: torch.Tensor) -> torch.Tensor:
         """Returns the new scale."""
-        torch._amp_update_scale_(self.scale, self._clean_updates, overflowed, 2.0, 0.5, GROWTH_INTERVAL)
+        torch._amp_update_scale_(self.scale, self.clean_updates, overflowed, 2.0, 0.5, GROWTH_INTERVAL)
         return self.scale.clone()
 
 

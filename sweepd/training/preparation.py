@@ -23,7 +23,7 @@ def prepared(
         model = _without_data_parallel(model, notebook, undo)
         _enter_training_mode(model, notebook)
         _freeze(model, freeze if isinstance(freeze, list | tuple) else [freeze], undo)
-        move(model, device)
+        _move(model, device)
         note_second_copy(model, notebook)
         if accumulating and couples_samples(model):
             notebook.note(
@@ -32,7 +32,7 @@ def prepared(
         yield model
 
 
-def move(model: nn.Module, device: torch.device) -> None:
+def _move(model: nn.Module, device: torch.device) -> None:
     try:
         model.to(device)
     except RuntimeError as error:
@@ -40,8 +40,12 @@ def move(model: nn.Module, device: torch.device) -> None:
             raise
         known = Circumstances(f"as the model was moved to {device}", "try a smaller model")
         raise diagnose_shortage(shortage, MemoryLog(device), known).as_error("oom") from error
+
+
+def flatten_recurrent_weights(model: nn.Module) -> None:
+    """Once they have been copied, moved or loaded, cuDNN would compact them at every call."""
     for module in model.modules():
-        if isinstance(module, nn.RNNBase):  # once copied or loaded, cuDNN would compact its weights at every call
+        if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import median
 
-from sweepd.errors import TrainingError, TrialStopped
+from sweepd.errors import TrainingError, TrialStopped, TrialSuspended
 from sweepd.findings import Diagnosis
 from sweepd.text import counted, shortened
 from sweepd.training import trends
@@ -35,7 +35,8 @@ class Review:
         try:
             yield
         except (TrialStopped, TrainingError) as error:
-            self._write(explained=getattr(error, "state", None) is not None)
+            if not isinstance(error, TrialSuspended):
+                self._write(explained=getattr(error, "state", None) is not None)
             raise
         self._write(explained=False)
 

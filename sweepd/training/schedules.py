@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from torch import optim
 
@@ -34,7 +35,8 @@ class Schedule:
         self._watches_plateaus = name == "plateau"
         self._warmup = warmup
         self._length = plan.length
-        self._groups = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+        self._optimizer = optimizer
+        self._peaks = [group.get("lr") for group in optimizer.param_groups]  # some optimizers choose their own
         self._warm_until = 0.0  # as a position
         self._is_warming = False
         self._reduction = 1.0
@@ -43,9 +45,10 @@ class Schedule:
     def apply(self, window: Window) -> float:
         """Set the rates for this update, and return the first group's."""
         factor = self._reduction * self._shape(window)
-        for group, peak in self._groups:
-            group["lr"] = peak * factor
-        return float(self._groups[0][0]["lr"]) if self._groups else 0.0  # some optimizers choose their own
+        for group, peak in zip(self._optimizer.param_groups, self._peaks, strict=False):
+            if peak is not None:
+                group["lr"] = peak * factor
+        return float(self._peaks[0] or 0) * factor
 
     def end_round(self, figures: Mapping[str, float]) -> None:
         if not self._watches_plateaus or self._is_warming:
@@ -56,6 +59,20 @@ class Schedule:
             self._best, self._rounds_since_best = loss, 0
         elif self._rounds_since_best == PLATEAU_PATIENCE:
             self._reduction, self._rounds_since_best = self._reduction * PLATEAU_FACTOR, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "warm_until": self._warm_until,
+            "reduction": self._reduction,
+            "best": self._best,
+            "rounds_since_best": self._rounds_since_best,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._warm_until = state["warm_until"]
+        self._reduction = state["reduction"]
+        self._best = state["best"]
+        self._rounds_since_best = state["rounds_since_best"]
 
     def _shape(self, window: Window) -> float:
         """Never zero, so that no update is wasted: the decay reaches zero as the last one ends."""

@@ -1,5 +1,7 @@
 """When training batches may be cut, and telling the user that they were."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
 
@@ -20,6 +22,7 @@ def make_feeders(
     memory: MemoryLog,
     notebook: Notebook,
     plan: Plan,
+    beat: Callable[[], None],
     split_on_oom: bool | None,
 ) -> tuple[Feeder, Feeder]:
     """One for training and one for validation, which each find the size that fits them."""
@@ -44,6 +47,6 @@ def make_feeders(
 
     least = 2 if needs_two_samples(model) else 1
     return (
-        Feeder("training", device, memory, objection(training=True), least=least, on_finer_cut=announce),
-        Feeder("validation", device, memory, objection(training=False)),
+        Feeder("training", device, memory, beat, objection(training=True), least=least, on_finer_cut=announce),
+        Feeder("validation", device, memory, beat, objection(training=False)),
     )

@@ -2,7 +2,8 @@
 
 import math
 from array import array
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from sweepd.training.plan import Window
 from sweepd.training.precision import COLLAPSED_SCALE, Precision
@@ -39,6 +40,21 @@ class Tally:
         self._most_running = 1 if on_nonfinite == "stop" else MAX_SKIPS_RUNNING
         self._running, self._what = 0, "loss"
         self._first_bad: Window | None = None  # since the last update that was applied, so it met today's weights
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "updates": self.updates,
+            "skipped": self.skipped,
+            "zeroed": self.zeroed,
+            "losses": self.losses.tolist(),
+            "grad_norms": self.grad_norms.tolist(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.updates = state["updates"]
+        self.skipped = state["skipped"]
+        self.zeroed = state["zeroed"]
+        self.losses, self.grad_norms = array("d", state["losses"]), array("d", state["grad_norms"])
 
     def could_end_within(self, updates: int) -> bool:
         return self._running > 0 and self._running + updates >= self._most_running

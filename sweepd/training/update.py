@@ -4,9 +4,9 @@ Nothing here reads a value from the device, so the host runs ahead of a GPU. Whe
 flag that the named optimizers obey; any other optimizer has to read that one flag.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import optim
@@ -58,6 +58,7 @@ class Updater:
         self._stopped: Scalar = 0.0
         # The optimizer may hold more, such as the loss function's own parameters.
         self._parameters = list(dict.fromkeys([*objective.model.parameters(), *owned_parameters(optimizer)]))
+        self._beyond_model = self._parameters[len(list(objective.model.parameters())) :]
         self._clear_gradients()
 
     def update(self, window: Window) -> Update:
@@ -89,6 +90,18 @@ class Updater:
         self._clear_gradients()
         scale = self._scaler.adapt(non_finite(norm) * (1 - non_finite(total.loss))) if self._scaler else 1.0
         return Update(total.loss, total.weight, norm, skip, zeroed, scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        scaler = self._scaler and [self._scaler.scale, self._scaler.clean_updates]
+        return {"optimizer": self._optimizer.state_dict(), "scaler": scaler, "beyond_model": self._beyond_model}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._optimizer.load_state_dict(state["optimizer"])
+        pairs = list(zip(self._beyond_model, state["beyond_model"], strict=True))
+        if self._scaler and state["scaler"]:  # with precision="auto", the last card may have had none
+            pairs += zip([self._scaler.scale, self._scaler.clean_updates], state["scaler"], strict=True)
+        for tensor, saved in pairs:
+            tensor.detach().copy_(saved.detach())
 
     def close(self) -> None:
         self._accumulator.close()

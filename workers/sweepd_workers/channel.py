@@ -1,23 +1,29 @@
 """What passes between a worker and its trial's process: a job, then lines of JSON over a socket."""
 
 import contextlib
-import select
 import socket
 import threading
-import time
 from pathlib import Path
 
 from sweepd.findings import Findings
 from sweepd.protocol import Assignment, Message, Outcome, Report
-
-VERDICT_SECONDS = 5  # then the trial goes on; a late verdict still stops it
 
 
 class Task(Message):
     assignment: Assignment
     working_folder: Path
     output_folder: Path
+    final_folder: Path  # where `output_folder` goes once the trial has ended
+    staging: Path  # for checkpoints on their way
     left_out: list[str]
+
+    @property
+    def resumed_state(self) -> Path:
+        return self.staging / "resumed"
+
+    @property
+    def weights(self) -> Path:
+        return self.staging / "weights"
 
 
 class Job(Message):
@@ -28,16 +34,36 @@ class Job(Message):
     spawn: bool  # start a new interpreter, where a fork would not do
 
 
+class Snapshot(Message):
+    """A checkpoint on the worker's disk: `state`, and `trial.dir` as `files`."""
+
+    step: int
+    serial: int
+    folder: Path
+
+
+class HandBack(Message):
+    why: str | None = None
+    bad_checkpoint: bool = False
+
+
 class FromTrial(Message):
+    """An empty one is a sign of progress."""
+
     report: Report | None = None
     question: int | None = None  # the trial is waiting for a verdict
     findings: Findings | None = None
+    can_save: bool | None = None
+    snapshot: Snapshot | None = None
+    hand_back: HandBack | None = None
     outcome: Outcome | None = None
 
 
 class ToTrial(Message):
     answers: int = 0
     stop: Outcome | None = None
+    suspend: bool = False  # save if possible, and hand the trial back
+    no_saving: str | None = None
 
 
 class Lines:
@@ -74,37 +100,3 @@ class Lines:
     def close(self) -> None:
         with self._sending:
             self._socket.close()
-
-
-class WorkerLink:
-    """The trial's end: the `Link` that its `Trial` reports through."""
-
-    def __init__(self, lines: Lines) -> None:
-        self._lines = lines
-        self._asked = self._answered = 0
-        self._outcome: Outcome | None = None
-
-    def send(self, report: Report, *, verdict_due: bool) -> None:
-        self._asked += verdict_due
-        self._lines.send(FromTrial(report=report, question=self._asked if verdict_due else None))
-        deadline = time.monotonic() + VERDICT_SECONDS
-        while verdict_due and not (self.stopped() or self._answered >= self._asked or self._lines.closed):
-            if not select.select([self._lines], [], [], max(deadline - time.monotonic(), 0))[0]:
-                return
-
-    def tell(self, findings: Findings) -> None:
-        self._lines.send(FromTrial(findings=findings))
-
-    def stopped(self) -> Outcome | None:
-        for line in self._lines.receive() or ():
-            message = ToTrial.model_validate_json(line)
-            self._answered = max(self._answered, message.answers)
-            if message.stop:
-                self.stop(message.stop)
-        return self._outcome
-
-    def stop(self, outcome: Outcome) -> None:
-        """The first outcome stands, whatever the code does as it unwinds."""
-        if self._outcome is None or (outcome.diagnosis and outcome.state == self._outcome.state == "diverged"):
-            self._outcome = outcome
-            self._lines.send(FromTrial(outcome=outcome))

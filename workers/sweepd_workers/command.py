@@ -20,6 +20,12 @@ def worker(
     exit_when_idle: Annotated[
         bool, typer.Option("--exit-when-idle", help="Exit when no sweep that it could serve has work left.")
     ] = False,
+    grace: Annotated[
+        float,
+        typer.Option(
+            min=0, max=86400, metavar="SECONDS", help="How long a trial has to save when the worker is stopped."
+        ),
+    ] = 25,
     slots: Annotated[int, typer.Option(hidden=True)] = 1,
     server: Server = None,
     token: Token = None,
@@ -34,5 +40,5 @@ def worker(
         raise InputError("Give either --gpu or --cpu, not both.")
     from sweepd_workers.worker import Orders, run_worker
 
-    orders = Orders(gpu=gpu, cpu=cpu, sweep=sweep, exit_when_idle=exit_when_idle, attached=attached)
+    orders = Orders(gpu=gpu, cpu=cpu, sweep=sweep, exit_when_idle=exit_when_idle, grace=grace, attached=attached)
     run_worker(Settings.load(server=server, token=token, home=home), orders)

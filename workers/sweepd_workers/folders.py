@@ -29,9 +29,11 @@ class Folders:
     @contextlib.contextmanager
     def for_trial(self, assignment: Assignment) -> Iterator[Task]:
         """A copy of the code with the data linked in, which is deleted afterwards, and an empty output folder."""
-        output = self._settings.trial_folder(assignment.sweep, assignment.number)
-        shutil.rmtree(output, ignore_errors=True)  # what an earlier attempt left
-        output.mkdir(parents=True, exist_ok=True)
+        output = self._output_folder(assignment)
+        staging = output.with_name(f".{assignment.number}.{assignment.attempt}.staging")
+        for folder in (output, staging):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix="sweepd-", ignore_cleanup_errors=True) as scratch:
             # Deep enough that a link such as `../data` still lands inside the scratch folder.
             depth = max((PurePosixPath(link).parts.count("..") for link in assignment.data), default=0)
@@ -46,10 +48,29 @@ class Folders:
                 assignment=assignment,
                 working_folder=working,
                 output_folder=output,
+                final_folder=self._settings.trial_folder(assignment.sweep, assignment.number),
+                staging=staging,
                 left_out=_take_manifest(working),
             )
+
+    def settle(self, assignment: Assignment, *, has_result: bool) -> None:
+        """Clears away this attempt's folders and those of any before it, but keeps the outputs of an ended trial."""
+        output, final = (
+            self._output_folder(assignment),
+            self._settings.trial_folder(assignment.sweep, assignment.number),
+        )
+        for attempt in range(1, assignment.attempt + 1):
+            shutil.rmtree(final.with_name(f".{assignment.number}.{attempt}.staging"), ignore_errors=True)
+            if attempt < assignment.attempt and has_result:
+                earlier = self._output_folder(assignment.model_copy(update={"attempt": attempt}))
+                shutil.rmtree(earlier, ignore_errors=True)
         with contextlib.suppress(OSError):
-            output.rmdir()  # only if it is empty
+            (output.replace(final) if has_result else output).rmdir()  # only if it is empty
+
+    def _output_folder(self, assignment: Assignment) -> Path:
+        """One for each attempt, since a trial whose worker was given up on may still be writing."""
+        final = self._settings.trial_folder(assignment.sweep, assignment.number)
+        return final if assignment.attempt == 1 else final.with_name(f"{final.name}.{assignment.attempt}")
 
     def _unpacked(self, code_id: str) -> Path:
         folder = self._settings.home / "code" / code_id

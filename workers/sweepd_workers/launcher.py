@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 
 from sweepd.errors import InputError, SweepdError
@@ -14,6 +16,7 @@ from sweepd_workers.channel import FromTrial, Job, Lines, Task
 from sweepd_workers.devices import Gpu
 from sweepd_workers.outcomes import outcome_of_exit
 
+PROBE_SECONDS = 120
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _SECRET_VARIABLES = ("SWEEPD_TOKEN", "SWEEPD_DB")
 # Read as Python or torch loads, which in a fork has already happened.
@@ -46,6 +49,7 @@ class TrialProcess:
         self.channel = channel
         self.log = log
         self._heard = b""
+        self._supervisor: int | None = None
 
     def hear_supervisor(self) -> bool:
         """Call when `lifeline` is readable. False once the trial's whole tree has ended."""
@@ -65,6 +69,17 @@ class TrialProcess:
         numbers = self._heard.split()
         return int(numbers[1]) if len(numbers) > 1 else None
 
+    @property
+    def supervisor(self) -> int | None:
+        """Its process id, once the trial has started. It leads the trial's session."""
+        with contextlib.suppress(IndexError, OSError):
+            self._supervisor = self._supervisor or os.getsid(int(self._heard.split()[0]))
+        return self._supervisor
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(IndexError, OSError):
+            os.kill(int(self._heard.split()[0]), number)
+
     def kill(self) -> None:
         with contextlib.suppress(OSError):
             self.lifeline.shutdown(socket.SHUT_WR)
@@ -80,23 +95,29 @@ class Launcher:
     _control: socket.socket
     _ready: bool
 
-    def __init__(self, gpu: Gpu | None) -> None:
+    def __init__(self, gpu: Gpu | None, token: str | None = None) -> None:
         """Starts the fork server, which warms up while the worker does other things."""
         self.gpu = gpu
+        self._token = token
         self.spawns = sys.platform != "linux"  # forking after torch has loaded is safe only there
         self._start_fork_server()
 
     def prove_gpu(self) -> None:
         """Use the GPU once in a fork, and fall back to spawning if only that works."""
-        problem = self._probe()
+        problem = self.probe()
         if problem and not self.spawns:
             self.spawns = True
-            problem = self._probe()
+            problem = self.probe()
         if problem:
             raise InputError(
                 f"PyTorch cannot use {self.gpu} ({problem}); install a CUDA build of torch that suits the driver, "
                 "or pass --cpu."
             )
+
+    def give_up_gpu(self) -> None:
+        self.close()
+        self.gpu, self.spawns = None, sys.platform != "linux"
+        self._start_fork_server()
 
     @contextlib.contextmanager
     def launch(self, task: Task | None, threads: int) -> Iterator[TrialProcess]:
@@ -142,7 +163,7 @@ class Launcher:
         socket.send_fds(self._control, [b"!"], descriptors)
 
     def _start_fork_server(self) -> None:
-        env = {name: value for name, value in os.environ.items() if name not in _SECRET_VARIABLES}
+        env = {name: value for name, value in os.environ.items() if not self._is_secret(name, value)}
         env |= {"CUDA_VISIBLE_DEVICES": self.gpu.id if self.gpu else "", "PYTHONUNBUFFERED": "1"}
         self._ready = False
         self._control, theirs = socket.socketpair()
@@ -157,11 +178,19 @@ class Launcher:
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
 
-    def _probe(self) -> str | None:
+    def _is_secret(self, name: str, value: str) -> bool:
+        """Under any name, as long as the token is too long to be there by chance."""
+        return name in _SECRET_VARIABLES or bool(self._token and len(self._token) >= 12 and self._token in value)
+
+    def probe(self) -> str | None:
         """What went wrong, if anything."""
         with self.launch(None, threads=1) as process:
-            while process.hear_supervisor():
-                pass
+            deadline = time.monotonic() + PROBE_SECONDS
+            while select.select([process.lifeline], [], [], max(deadline - time.monotonic(), 0))[0]:
+                if not process.hear_supervisor():
+                    break
+            else:
+                return f"it did not answer in {PROBE_SECONDS} s"
             lines = process.channel.receive()
         outcome = FromTrial.model_validate_json(lines[0]).outcome if lines else outcome_of_exit(process.exit_code)
         return outcome.reason if outcome else None

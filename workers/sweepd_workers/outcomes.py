@@ -21,7 +21,7 @@ from sweepd_workers.channel import Task
 _CHILD_ERROR = re.compile(r"^Process \S+:\nTraceback .*\n(?: .*\n)*(.*)", re.MULTILINE)
 _NOT_FOUND = re.compile(r"not found|no such|not exist|no module|find any|cannot find|can't find", re.IGNORECASE)
 _SIGNAL_ADVICE: dict[int, str] = {
-    signal.SIGKILL: "this is usually the kernel running out of memory, so try a smaller batch or fewer workers",
+    signal.SIGKILL: "something outside sweepd ended it, such as a scheduler's or a container's memory limit",
     signal.SIGBUS: "shared memory may be full, so use fewer loader workers or raise `shm_size`",
     signal.SIGSEGV: "a native library crashed, and the log shows where Python stood",
     signal.SIGABRT: "a native library gave up, and the log shows where Python stood",
@@ -61,9 +61,9 @@ def outcome_of_error(error: BaseException, task: Task | None, memory: MemoryLog)
             {"state": error.state, "reason": _line(error, 1_500), "diagnosis": diagnosis or None}
         )
     if shortage := shortage_in(error):
-        return _diagnosed("oom", diagnose_shortage(shortage, memory))
+        return diagnosed("oom", diagnose_shortage(shortage, memory))
     if fault := known_fault(error):
-        return _diagnosed(*fault)
+        return diagnosed(*fault)
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         return _exited_with(error.code)
     if isinstance(error, SweepdError):
@@ -79,11 +79,11 @@ def outcome_of_child(output: str) -> Outcome | None:
     for error in _CHILD_ERROR.findall(output):
         if shortage := shortage_in_text(error):
             known = Circumstances("in a child process", "try a smaller batch size, or fewer processes")
-            return _diagnosed("oom", diagnose_shortage(shortage, MemoryLog(), known))
+            return diagnosed("oom", diagnose_shortage(shortage, MemoryLog(), known))
     return None
 
 
-def _diagnosed(state: str, diagnosis: Diagnosis) -> Outcome:
+def diagnosed(state: str, diagnosis: Diagnosis) -> Outcome:
     return Outcome.model_validate({"state": state, "reason": diagnosis.reason, "diagnosis": diagnosis.as_dict()})
 
 

@@ -9,60 +9,80 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from sweepd.protocol import Outcome
+from sweepd.protocol import Outcome, Report
 from sweepd.shutdown import Shutdown
-from sweepd_workers.channel import FromTrial, ToTrial
+from sweepd_workers.channel import FromTrial, HandBack, Task, ToTrial
+from sweepd_workers.courier import Courier
+from sweepd_workers.host_memory import MemoryGuard
 from sweepd_workers.launcher import TrialProcess
-from sweepd_workers.outcomes import outcome_of_child, outcome_of_exit
+from sweepd_workers.outcomes import diagnosed, outcome_of_child, outcome_of_exit
 from sweepd_workers.output import Output
+from sweepd_workers.stalls import STACK_SIGNAL, StallWatch
 from sweepd_workers.uplink import Uplink
 
 UNWIND_SECONDS = 30  # for `finally` blocks and exit handlers, once a trial has its outcome
 ABANDON_SECONDS = 2  # the same, for one whose result is no longer wanted
+STACK_SECONDS = 0.5
+LOOK_SECONDS = 0.1
 
 
 class Relay:
-    def __init__(self, process: TrialProcess, uplink: Uplink, shutdown: Shutdown, metric: str) -> None:
+    def __init__(
+        self, process: TrialProcess, task: Task, uplink: Uplink, courier: Courier, shutdown: Shutdown, grace: float
+    ) -> None:
         self._process = process
+        self._task = task
         self._uplink = uplink
+        self._courier = courier
         self._shutdown = shutdown
-        self._metric = metric
-        self._reported: set[str] = set()
+        self._grace = grace
+        self._stalls = StallWatch(task.assignment.stall_timeout)
+        self._memory = MemoryGuard(task.assignment.resources.host_memory)
         self._output = Output()
-        self._outcome: Outcome | None = None
+        self._ending: Outcome | HandBack | None = None
         self._deadline = math.inf
-        self._abandoned = False
+        self._next_look = 0.0
+        self._can_save = self._is_suspending = self._has_hung = False
+        self._has_metric = self._is_at_end = False
         uplink.on_answer = lambda question: process.channel.send(ToTrial(answers=question, stop=self._verdict()))
 
-    def follow(self) -> Outcome | None:
-        """The trial's outcome, or None if it was cut short and should run again."""
+    def follow(self) -> Outcome | HandBack:
         process = self._process
         while True:
-            sources: list[Any] = [
-                process.lifeline,
-                process.log,
-                *([] if process.channel.closed else [process.channel]),
-            ]
-            ready = select.select(sources, [], [], 0.1)[0]
-            self._read_output()
-            self._read_messages()
+            sources: list[Any] = [process.lifeline, process.log, *([] if process.channel.closed else [process.channel])]
+            ready = select.select(sources, [], [], LOOK_SECONDS)[0]
+            if self._read_output() | self._read_messages():
+                self._stalls.note_progress()
             if process.lifeline in ready and not process.hear_supervisor():
                 break
-            self._enforce_stops()
+            if time.monotonic() >= self._next_look:
+                self._next_look = time.monotonic() + LOOK_SECONDS / 2
+                self._guard()
+                self._enforce_stops()
         while self._read_output() | self._read_messages():
             pass
         self._uplink.add_log(self._output.rest())
+        return self._conclude()
 
-        if process.exit_code in (-signal.SIGTERM, None):
+    def _conclude(self) -> Outcome | HandBack:
+        exit_code = self._process.exit_code
+        if self._has_hung:
+            return diagnosed("hung", self._stalls.diagnose(self._output.recent, self._task.working_folder))
+        ending = (
+            self._verdict() or self._ending if isinstance(self._ending, HandBack) else self._ending or self._verdict()
+        )
+        if ending is None and exit_code in (-signal.SIGTERM, None):
             self._shutdown.wait(0.5)  # when a whole job is signalled, the trial may hear it before the worker
-        outcome = self._outcome or self._verdict()
-        if not outcome and (self._abandoned or self._shutdown.requested):
-            return None
-        outcome = outcome or outcome_of_exit(process.exit_code)
-        has_no_value = outcome.state == "completed" and outcome.value is None and self._metric not in self._reported
-        if outcome.state == "failed" or has_no_value:
-            return outcome_of_child(self._output.recent) or outcome
-        return outcome
+        if ending is None and (self._shutdown.requested or self._uplink.refusal):
+            return HandBack()
+        if ending is None and exit_code == -signal.SIGKILL and (diagnosis := self._memory.after_sigkill()):
+            return diagnosed("oom", diagnosis)
+        ending = ending or outcome_of_exit(exit_code)
+        if isinstance(ending, Outcome):
+            has_no_value = ending.state == "completed" and ending.value is None and not self._has_metric
+            if ending.state == "failed" or has_no_value:
+                return outcome_of_child(self._output.recent) or ending
+        return ending
 
     def _verdict(self) -> Outcome | None:
         verdict = self._uplink.verdict
@@ -80,27 +100,61 @@ class Relay:
         lines = self._process.channel.receive()
         for line in lines or ():
             try:
-                message = FromTrial.model_validate_json(line)
+                self._hear(FromTrial.model_validate_json(line))
             except ValidationError:  # several of the trial's processes wrote at once
                 self._uplink.add_log("[sweepd] A garbled report was dropped; report from one process only.\n")
-                continue
-            if message.report:
-                self._uplink.add_report(message.report, message.question)
-                self._reported.update(message.report.values)
-            if message.findings:
-                self._uplink.add_findings(message.findings)
-            if message.outcome and not self._abandoned and (not self._outcome or message.outcome.diagnosis):
-                self._outcome = message.outcome
         return lines is not None
 
+    def _hear(self, message: FromTrial) -> None:
+        if message.report:
+            self._hear_report(message.report, message.question)
+        if message.findings:
+            self._uplink.add_findings(message.findings)
+        if message.snapshot:
+            self._courier.offer(message.snapshot)
+        if message.can_save is not None:
+            self._can_save = message.can_save
+        if (outcome := message.outcome) and self._shutdown.requested and not self._is_whole(outcome):
+            self._ending = self._ending or HandBack()
+        elif outcome and outcome.diagnosis and getattr(self._ending, "state", None) == outcome.state:
+            self._ending = outcome
+        else:
+            self._ending = self._ending or outcome or message.hand_back
+
+    def _hear_report(self, report: Report, question: int | None) -> None:
+        self._uplink.add_report(report, question)
+        self._memory.hear(report)
+        self._has_metric |= self._task.assignment.rules.metric.name in report.values
+        self._is_at_end = report.position == report.length
+
+    def _is_whole(self, outcome: Outcome) -> bool:
+        """While the worker is stopping, a result may be partial, and an error the work of the same signal."""
+        return self._is_at_end if outcome.state == "completed" else outcome.state in ("pruned", "diverged", "nan")
+
+    def _guard(self) -> None:
+        if self._has_hung or self._ending:
+            return
+        if diagnosis := self._memory.check(self._process.supervisor):
+            self._ending, self._deadline = diagnosed("oom", diagnosis), 0
+        elif self._stalls.has_stalled() and not (self._is_suspending or self._uplink.verdict):
+            self._has_hung, self._deadline = True, time.monotonic() + STACK_SECONDS
+            self._uplink.add_log("\n[sweepd] The trial has made no progress. Its threads stand here:\n")
+            self._output.recent = ""
+            self._process.signal(STACK_SIGNAL)
+
     def _enforce_stops(self) -> None:
-        now = time.monotonic()
-        if (self._shutdown.requested or self._uplink.refusal) and not self._abandoned:
-            self._abandoned = True
-            self._deadline = min(self._deadline, now + ABANDON_SECONDS)
-            reason = self._uplink.refusal or "The worker is stopping."
-            self._process.channel.send(ToTrial(stop=Outcome(state="failed", reason=reason)))
-        if self._outcome or self._uplink.verdict:
-            self._deadline = min(self._deadline, now + UNWIND_SECONDS)
+        now, channel = time.monotonic(), self._process.channel
+        if self._courier.refusal:
+            channel.send(ToTrial(no_saving=self._courier.refusal))
+            self._courier.refusal = None
+        if (self._shutdown.requested or self._uplink.refusal) and not self._is_suspending:
+            self._is_suspending = True
+            saves = self._can_save and not self._uplink.refusal
+            self._deadline = min(self._deadline, now + (self._grace if saves else ABANDON_SECONDS))
+            refusal = self._uplink.refusal
+            channel.send(ToTrial(stop=Outcome(state="failed", reason=refusal)) if refusal else ToTrial(suspend=True))
+        if self._ending or self._uplink.verdict:
+            is_unwanted = isinstance(self._ending, HandBack)
+            self._deadline = min(self._deadline, now + (ABANDON_SECONDS if is_unwanted else UNWIND_SECONDS))
         if now >= self._deadline:
             self._process.kill()

@@ -22,8 +22,11 @@ from sweepd.errors import TrialStopped
 from sweepd.memory import MemoryLog
 from sweepd.protocol import Outcome
 from sweepd.trial import Trial
-from sweepd_workers.channel import Job, Lines, Task, WorkerLink
+from sweepd_workers.channel import Job, Lines, Task
+from sweepd_workers.link import WorkerLink
 from sweepd_workers.outcomes import outcome_of_error, outcome_of_return
+from sweepd_workers.saver import CheckpointSaver
+from sweepd_workers.stalls import STACK_SIGNAL
 from sweepd_workers.user_code import load_function
 
 
@@ -52,12 +55,16 @@ def _run(job: Job, job_file: int, channel: int) -> NoReturn:
     os.set_inheritable(channel, False)
     sys.stdout, sys.stderr = _unbuffered(1), _unbuffered(2)
     faulthandler.enable()  # so that a segfault leaves its Python stack in the log
+    faulthandler.register(STACK_SIGNAL, os.dup(2))
+    with contextlib.suppress(OSError):  # if the kernel must kill for memory, it takes a trial and not the worker
+        Path("/proc/self/oom_score_adj").write_text("1000")
     link = WorkerLink(Lines(socket.socket(fileno=channel)))
-    memory = MemoryLog()
+    memory, started = MemoryLog(), threading.Event()
     try:
-        link.stop(_train(job, job.task, link, memory) if job.task else _prove_device(job.device))
+        link.stop(_train(job, job.task, link, memory, started) if job.task else _prove_device(job.device))
     except BaseException as error:
         outcome = outcome_of_error(error, job.task, memory)
+        outcome.at_setup = not started.is_set() or isinstance(error, ImportError | FileNotFoundError | PermissionError)
         was_stopped = isinstance(error, TrialStopped) and link.stopped()
         if not (was_stopped or isinstance(error, SystemExit) or outcome.state == "nan"):
             _print_traceback(error, job.task)
@@ -77,7 +84,7 @@ def _prove_device(device: str) -> Outcome:
     return Outcome(state="completed", value=torch.ones(2, device=device).sum().item())
 
 
-def _train(job: Job, task: Task, link: WorkerLink, memory: MemoryLog) -> Outcome:
+def _train(job: Job, task: Task, link: WorkerLink, memory: MemoryLog, started: threading.Event) -> Outcome:
     import numpy as np
     import torch
 
@@ -93,14 +100,20 @@ def _train(job: Job, task: Task, link: WorkerLink, memory: MemoryLog) -> Outcome
     started_in = Path.cwd()
     os.chdir(task.working_folder)
     function = load_function(assignment.run, task.working_folder if assignment.code else started_in)
-    trial = Trial(assignment, link, torch.device(job.device), task.output_folder, memory)
+    saver = CheckpointSaver(task, link)
+    trial = Trial(assignment, link, torch.device(job.device), task.output_folder, memory, saver)
     _count_optimizer_steps(trial)
+    started.set()
     try:
         returned = function(trial)
     except SystemExit as error:
         if error.code not in (0, None):
             raise
         returned = None
+    if assignment.checkpoint and not saver.has_begun:
+        saver.reject("the code no longer reaches its `steps` or `fit`")
+    if not link.stopped():
+        saver.save_weights(trial._models())
     return outcome_of_return(returned, trial._params.unread)
 
 
@@ -113,7 +126,7 @@ def _count_optimizer_steps(trial: Trial) -> None:
 
     def count(*_: object) -> None:
         if os.getpid() == own_pid and not torch.compiler.is_compiling():
-            trial._count_step("update")
+            trial._reporter.count_step("update")
 
     register_optimizer_step_post_hook(count)
 

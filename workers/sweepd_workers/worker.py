@@ -1,36 +1,39 @@
-"""The pull loop: claim a trial, run it, deliver its result."""
+"""The pull loop: say hello, then claim trials and run them for as long as this machine is well."""
 
 import contextlib
-import itertools
 import logging
 import math
 import os
 import random
 import secrets
 import socket
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
-from sweepd.connection import Connection, find_server
+from sweepd.connection import Connection
+from sweepd.discovery import find_server
 from sweepd.errors import InputError, SweepdError, Unavailable
-from sweepd.protocol import Assignment, Claim, ClaimRequest, Outcome, Page, SweepInfo
+from sweepd.protocol import Claim, ClaimRequest, Presence
+from sweepd.retrying import persist
 from sweepd.settings import Settings
 from sweepd.shutdown import Shutdown, when_parent_leaves
 from sweepd.text import counted, printable
+from sweepd_workers.attempt import Attempts
 from sweepd_workers.cores import CoreShare
-from sweepd_workers.devices import find_gpu
+from sweepd_workers.devices import Gpu, find_gpu
 from sweepd_workers.folders import Folders
+from sweepd_workers.health import Health
 from sweepd_workers.launcher import Launcher, chosen_threads
-from sweepd_workers.relay import Relay
-from sweepd_workers.uplink import Uplink, pause_before_retry
 
 log = logging.getLogger(__name__)
 
 FIRST_CONTACT_SECONDS = 20  # a server that was started at the same moment needs a few
-HAND_BACK_SECONDS = 5
 IDLE_SECONDS = 1
+UNWELL_SECONDS = 3
+CLAIM_SECONDS = 15  # then it asks again, and gets the same trial
+FAREWELL_SECONDS = 2
 
 Result = TypeVar("Result")
 
@@ -41,11 +44,8 @@ class Orders:
     cpu: bool
     sweep: str | None
     exit_when_idle: bool
+    grace: float
     attached: bool
-
-
-class _Stopping(Exception):
-    """The worker was told to stop while it waited for the server."""
 
 
 def run_worker(settings: Settings, orders: Orders) -> None:
@@ -58,116 +58,102 @@ def run_worker(settings: Settings, orders: Orders) -> None:
     gpu = None if orders.cpu else find_gpu(orders.gpu)
     settings.make_home()
 
-    with contextlib.ExitStack() as stack, contextlib.suppress(_Stopping):
+    with contextlib.ExitStack() as stack:
         cores = stack.enter_context(contextlib.closing(CoreShare(settings.home)))
-        launcher = stack.enter_context(contextlib.closing(Launcher(gpu)))
-        connection = _persist(lambda: _connect(settings), shutdown, FIRST_CONTACT_SECONDS)
-        launcher.wait_until_ready()
+        launcher = stack.enter_context(contextlib.closing(Launcher(gpu, settings.find_token())))
         try:
-            if gpu:
-                launcher.prove_gpu()
-        except InputError as error:
-            if orders.gpu:
+            desk = _persist(lambda: Desk(settings, gpu, orders.sweep), shutdown, FIRST_CONTACT_SECONDS)
+            stack.callback(desk.leave)
+            _make_ready(launcher, orders)
+            if gpu and not launcher.gpu:
+                desk.rename(None)
+            device = launcher.gpu or f"the CPU, with {counted(chosen_threads({}) or cores.threads(), 'thread')}"
+            log.warning("Training on %s%s.", device, "" if launcher.gpu or orders.cpu else " (no usable GPU was found)")
+            log.info("Pulling trials from %s.", desk.connection.url)
+
+            def download(code_id: str) -> bytes:
+                return _persist(lambda: desk.connection.request("GET", f"/code/{code_id}"), shutdown)
+
+            folders, health = Folders(settings, download), Health(settings.home, launcher)
+            _serve(desk, Attempts(desk.connection, launcher, folders, cores, health, shutdown, orders.grace), orders)
+        except Unavailable:
+            if not shutdown.requested:
                 raise
-            log.warning("%s", error)
-            launcher.close()
-            launcher = stack.enter_context(contextlib.closing(Launcher(None)))
-        device = launcher.gpu or f"the CPU, with {counted(chosen_threads({}) or cores.threads(), 'thread')}"
-        why = "" if launcher.gpu or orders.cpu else " (no usable GPU was found)"
-        log.warning("Training on %s%s.", device, why)
-        log.info("Pulling trials from %s.", connection.url)
-        Worker(settings, connection, launcher, cores, shutdown).serve(orders)
 
 
-class Worker:
-    def __init__(
-        self,
-        settings: Settings,
-        connection: Connection,
-        launcher: Launcher,
-        cores: CoreShare,
-        shutdown: Shutdown,
-    ) -> None:
-        self._connection = connection
-        self._launcher = launcher
-        self._cores = cores
-        self._shutdown = shutdown
-        self._folders = Folders(settings, self._download)
-        self._name = f"{socket.gethostname()}:{os.getpid()} ({f'GPU {launcher.gpu.index}' if launcher.gpu else 'CPU'})"
+class Desk:
+    """The worker's dealings with the server between trials."""
 
-    def serve(self, orders: Orders) -> None:
-        while not self._shutdown.requested:
-            claim = self._claim(orders.sweep)
-            if claim.assignment:
-                self._attempt(claim.assignment)
-            elif claim.idle and orders.exit_when_idle:
-                log.info("No work is left.")
-                return
-            else:
-                self._shutdown.wait(IDLE_SECONDS * random.uniform(0.5, 1))
+    def __init__(self, settings: Settings, gpu: Gpu | None, sweep: str | None) -> None:
+        if (address := find_server(settings)) is None:
+            raise Unavailable("No server is set or running here. Start `sweepd serve`, or name one with --server.")
+        self.connection = Connection.to(address, settings.find_token())
+        self.connection.patience = 0  # each caller has its own
+        self._name, self._sweep = _name(gpu), sweep
+        self.announce()  # so a wrong token is told before torch has loaded
 
-    def _claim(self, sweep: str | None) -> Claim:
-        request = ClaimRequest(id=secrets.token_hex(16), worker=self._name, sweep=sweep)
-        return _persist(lambda: self._connection.post(Claim, "/worker/claim", request), self._shutdown)
+    def announce(self, problem: str | None = None) -> None:
+        self.connection.request(
+            "POST", "/worker/presence", Presence(worker=self._name, sweep=self._sweep, problem=problem), CLAIM_SECONDS
+        )
 
-    def _download(self, code_id: str) -> bytes:
-        return _persist(lambda: self._connection.request("GET", f"/code/{code_id}"), self._shutdown)
+    def claim(self, request_id: str) -> Claim:
+        request = ClaimRequest(id=request_id, worker=self._name, sweep=self._sweep)
+        return self.connection.parse(Claim, self.connection.request("POST", "/worker/claim", request, CLAIM_SECONDS))
 
-    def _attempt(self, assignment: Assignment) -> None:
-        label = f"Trial {assignment.number} of sweep {assignment.sweep}"
-        log.info("%s has started.", label)
-        uplink = Uplink(self._connection, assignment)
-        outcome = None
-        try:
-            outcome = self._run(assignment, uplink)
-        except InputError as error:
-            outcome = Outcome(state="failed", reason=str(error))
-        except OSError as error:  # this machine's fault, so the trial is handed back for another
-            raise SweepdError(
-                f"The worker cannot run trials: {error}. Check its disk, TMPDIR and SWEEPD_HOME."
-            ) from error
-        finally:
-            uplink.finish(outcome)
-            while not (uplink.wait(0.1) or outcome is None or self._shutdown.requested):
-                pass
-            uplink.wait(HAND_BACK_SECONDS)
-        if uplink.refusal or outcome is None:
-            log.info("%s was %s", label, f"dropped. {uplink.refusal}" if uplink.refusal else "handed back.")
-        else:
-            log.info(
-                "%s %s",
-                label,
-                printable(f"ended as {outcome.state}: {outcome.reason}") if outcome.reason else "ran to its end.",
+    def rename(self, gpu: Gpu | None) -> None:
+        self.leave()
+        self._name = _name(gpu)
+
+    def leave(self) -> None:
+        with contextlib.suppress(SweepdError):
+            self.connection.request(
+                "POST", "/worker/presence", Presence(worker=self._name, leaving=True), FAREWELL_SECONDS
             )
 
-    def _run(self, assignment: Assignment, uplink: Uplink) -> Outcome | None:
-        with (
-            self._folders.for_trial(assignment) as task,
-            self._launcher.launch(task, self._cores.threads()) as process,
-        ):
-            return Relay(process, uplink, self._shutdown, assignment.rules.metric.name).follow()
+
+def _serve(desk: Desk, attempts: Attempts, orders: Orders) -> None:
+    shutdown, last_complaint = attempts.shutdown, None
+    while not shutdown.requested:
+        if problem := attempts.health.problem():
+            if orders.attached or orders.exit_when_idle:  # someone is waiting for it to end
+                raise SweepdError(problem)
+            _persist(partial(desk.announce, problem), shutdown)
+            claim = Claim(assignment=None, idle=False, set_aside=f"Set aside: {problem}")
+        else:
+            claim = _persist(partial(desk.claim, secrets.token_hex(16)), shutdown)
+        if claim.set_aside and claim.set_aside != last_complaint:
+            log.warning("%s", printable(claim.set_aside))
+        last_complaint = claim.set_aside
+        if claim.assignment:
+            attempts.run(claim.assignment)
+        elif claim.idle and orders.exit_when_idle:
+            log.info("No work is left.")
+            return
+        else:
+            shutdown.wait((UNWELL_SECONDS if problem else IDLE_SECONDS) * random.uniform(0.5, 1))
 
 
-def _connect(settings: Settings) -> Connection:
-    url = find_server(settings)
-    if url is None:
-        raise Unavailable("No server is set or running here. Start `sweepd serve`, or name one with --server.")
-    connection = Connection.to(url, settings.find_token())
-    connection.get(Page[SweepInfo], "/sweeps", limit=1)  # a wrong token is told before torch has loaded
-    return connection
+def _make_ready(launcher: Launcher, orders: Orders) -> None:
+    launcher.wait_until_ready()
+    try:
+        if launcher.gpu:
+            launcher.prove_gpu()
+    except InputError as error:
+        if orders.gpu:
+            raise
+        log.warning("%s", error)
+        launcher.give_up_gpu()
 
 
-def _persist(request: Callable[[], Result], shutdown: Shutdown, seconds: float = math.inf) -> Result:
-    """Repeat `request` while the server is away."""
-    deadline = time.monotonic() + seconds
-    for failures in itertools.count():
-        try:
-            return request()
-        except Unavailable as error:
-            if time.monotonic() > deadline:
-                raise
-            if not failures:
-                log.warning("%s Trying again.", error)
-        if shutdown.wait(pause_before_retry(failures)):
-            break
-    raise _Stopping
+def _name(gpu: Gpu | None) -> str:
+    return f"{socket.gethostname()}:{os.getpid()} ({f'GPU {gpu.index}' if gpu else 'CPU'})"
+
+
+def _persist(request: Callable[[], Result], shutdown: Shutdown, most_seconds: float = math.inf) -> Result:
+    def goes_on(error: Unavailable, seconds: float) -> bool:
+        if not seconds:
+            log.warning("%s Trying again.", error)
+        return seconds < most_seconds and not shutdown.requested
+
+    return persist(request, goes_on, longest_pause=2)

@@ -1,13 +1,16 @@
 """Gives a worker a trial: one that is waiting, or else a new one from the search."""
 
+import contextlib
 import logging
 import secrets
 import threading
+from dataclasses import replace
 from typing import Any
 
 from sweepd.errors import Refused
 from sweepd.protocol import Assignment, Claim, ClaimRequest, Rules
 from sweepd_api import search
+from sweepd_api.queue import presence
 from sweepd_api.queue.transitions import end_sweep
 from sweepd_api.store import FileStore, Store, SweepRow, Transaction, TrialRow
 
@@ -22,36 +25,58 @@ class _Outdated(Exception):
 
 
 def claim(store: Store, files: FileStore, request: ClaimRequest, lease: float) -> Claim:
+    presence.note_call(store, request.worker, request.sweep, lease)
     with store.read() as tx:
         wanted = [tx.sweeps.get(request.sweep)] if request.sweep else tx.sweeps.running()
         running = [sweep for sweep in wanted if sweep.state == "running"]
         if assignment := _repeated(tx, request, lease):
             return Claim(assignment=assignment, idle=False)
+        bans = {ban.sweep_id: ban.reason for ban in tx.workers.bans(tx.now) if ban.worker == request.worker}
     # Another server on this database may keep its files elsewhere. Its sweeps' trials could only fail here.
     candidates = [sweep for sweep in running if not sweep.spec.code or files.find(sweep.spec.code)]
     if request.sweep and running and not candidates:
         raise Refused(f"This server lacks the code of sweep {request.sweep}; check its SWEEPD_FILES.", 409)
     for sweep in candidates:
-        if assignment := _claim_from(store, sweep, request, lease):
-            return Claim(assignment=assignment, idle=False)
-    return Claim(assignment=None, idle=not candidates)
+        with contextlib.suppress(Refused):  # it has just been deleted
+            if sweep.id not in bans and (assignment := _claim_from(store, sweep, request, lease)):
+                return Claim(assignment=assignment, idle=False)
+    reasons = (f"Set aside from sweep {sweep.id}: {bans[sweep.id]}" for sweep in candidates if sweep.id in bans)
+    return Claim(assignment=None, idle=not candidates, set_aside=next(reasons, None))
 
 
 def _claim_from(store: Store, sweep: SweepRow, request: ClaimRequest, lease: float) -> Assignment | None:
     while True:  # each further round means that some other claim succeeded
         with _taking_turns:
             with store.read() as tx:
-                counts = tx.trials.counts(sweep.id)
-                needs_new = not counts.get("queued")
-                if needs_new and sum(counts.values()) >= sweep.spec.max_trials:
+                needs_new = not _waiting(tx, sweep.id, request.worker, lease)
+                if needs_new and sum(tx.trials.counts(sweep.id).values()) >= tx.sweeps.get(sweep.id).max_trials:
                     return None
                 past = tx.trials.of(sweep.id) if needs_new else []
-            params = _suggest(store, sweep, past) if needs_new else None
+            params = _suggest(store, sweep, _as_heard(past)) if needs_new else None
             try:
                 with store.write() as tx:
                     return _take(tx, sweep.id, request, lease, len(past), params)
             except _Outdated:
                 continue
+
+
+def _waiting(tx: Transaction, sweep_id: str, worker: str, lease: float) -> TrialRow | None:
+    """One that this worker was set aside for is left to another, while there is another."""
+    for trial in tx.trials.of(sweep_id, states=["queued"]):
+        was_set_aside = any((each.worker, each.ending) == (worker, "set_aside") for each in tx.attempts.of(trial.id))
+        if not (was_set_aside and presence.able_workers(tx, sweep_id, lease) - {worker}):
+            return trial
+    return None
+
+
+def _as_heard(trials: list[TrialRow]) -> list[TrialRow]:
+    """The trials that the search chose, each as its latest retry left it. An excused one tells it nothing."""
+    heard: dict[int, TrialRow] = {}
+    origins: dict[int, int] = {}
+    for trial in trials:
+        origins[trial.number] = trial.number if trial.retry_of is None else origins[trial.retry_of]
+        heard[origins[trial.number]] = replace(trial, state="lost") if trial.is_excused else trial
+    return list(heard.values())
 
 
 def _suggest(store: Store, sweep: SweepRow, past: list[TrialRow]) -> dict[str, Any] | None:
@@ -78,8 +103,8 @@ def _take(
         return _repeated(tx, request, lease)
     if sweep.state != "running":
         return None
-    if waiting := tx.trials.of(sweep_id, states=["queued"], limit=1):
-        trial = waiting[0]
+    if waiting := _waiting(tx, sweep_id, request.worker, lease):
+        trial = waiting
     elif params is None or tx.trials.of(sweep_id, numbers=[number]):
         raise _Outdated
     else:
@@ -89,6 +114,9 @@ def _take(
     trial = tx.trials.update(
         trial.id, state="running", attempts=trial.attempts + 1, worker=request.worker, started_at=tx.now
     )
+    checkpoint = next(iter(tx.outputs.checkpoints(trial.id)), None)
+    origin = f", from step {checkpoint.step:,}" if checkpoint else ""
+    tx.record(trial, "started", f"Attempt {trial.attempts}, on {request.worker}{origin}.")
     tx.attempts.add(
         trial_id=trial.id,
         number=trial.attempts,
@@ -97,8 +125,9 @@ def _take(
         worker=request.worker,
         started_at=tx.now,
         expires_at=tx.now + lease,
+        resumed_from=checkpoint.step if checkpoint else None,
     )
-    return _assignment(sweep, trial, token, lease)
+    return _assignment(tx, sweep, trial, token, lease)
 
 
 def _repeated(tx: Transaction, request: ClaimRequest, lease: float) -> Assignment | None:
@@ -106,10 +135,10 @@ def _repeated(tx: Transaction, request: ClaimRequest, lease: float) -> Assignmen
     attempt = tx.attempts.by_claim(request.id)
     if attempt is None or attempt.ending:
         return None
-    return _assignment(tx.sweeps.get(attempt.sweep_id), tx.trials.get(attempt.trial_id), attempt.token, lease)
+    return _assignment(tx, tx.sweeps.get(attempt.sweep_id), tx.trials.get(attempt.trial_id), attempt.token, lease)
 
 
-def _assignment(sweep: SweepRow, trial: TrialRow, token: str, lease: float) -> Assignment:
+def _assignment(tx: Transaction, sweep: SweepRow, trial: TrialRow, token: str, lease: float) -> Assignment:
     spec = sweep.spec
     return Assignment(
         token=token,
@@ -122,6 +151,11 @@ def _assignment(sweep: SweepRow, trial: TrialRow, token: str, lease: float) -> A
         code=spec.code,
         data=spec.data,
         env=spec.env,
+        attempt=trial.attempts,
+        checkpoint=next(iter(tx.outputs.checkpoints(trial.id)), None),
+        checkpoints=spec.checkpoints,
+        resources=spec.resources,
+        stall_timeout=spec.stall_timeout,
         rules=Rules(
             metric=spec.metric,
             rungs=search.rungs_of(spec),

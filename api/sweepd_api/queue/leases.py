@@ -1,31 +1,85 @@
-"""The loop that takes trials back from workers that have gone silent."""
+"""Takes trials back from workers that have gone silent, in a loop that also tidies up."""
 
 import contextlib
 import logging
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from sweepd.errors import Unavailable
-from sweepd_api.queue.transitions import extend_leases, requeue_expired
-from sweepd_api.store import Store
+from sweepd.errors import Refused, Unavailable
+from sweepd_api.queue import checkpoints, presence
+from sweepd_api.queue.transitions import end_attempt, end_trial, requeue
+from sweepd_api.store import AttemptRow, FileStore, Store, SweepRow, Transaction
 
 log = logging.getLogger(__name__)
 
+MAX_LOST_WORKERS = 3  # in a row, with no checkpoint between them
+HOUSEKEEPING_SECONDS = 3_600
+
+
+def requeue_expired(store: Store) -> None:
+    """One pass over the leases. Any number of servers may run it at once."""
+    _take_back(store, AttemptRow.is_overdue)
+
+
+def release(store: Store, worker: str) -> None:
+    """For a worker that is known to have gone, so that its trials need not wait for their leases."""
+    _take_back(store, lambda attempt, _: attempt.worker == worker and attempt.ending is None)
+
+
+def _take_back(store: Store, is_forfeit: Callable[[AttemptRow, float], bool]) -> None:
+    with store.read() as tx:
+        suspects = [attempt for attempt in tx.attempts.open() if is_forfeit(attempt, tx.now)]
+    for suspect in suspects:
+        with contextlib.suppress(Refused), store.write() as tx:  # its sweep has just been deleted
+            sweep = tx.sweeps.get(suspect.sweep_id, lock=True)
+            attempt = tx.attempts.by_token(suspect.token, lock=True)
+            if attempt and is_forfeit(attempt, tx.now):
+                _expire(tx, sweep, attempt)
+
+
+def extend_leases(store: Store, lease: float) -> None:
+    """For a server that is back from an absence, during which workers could not renew."""
+    with store.read() as tx:
+        held = tx.attempts.open()
+    for attempt in held:
+        with store.write() as tx:
+            tx.attempts.update(attempt.id, expires_at=max(attempt.expires_at, tx.now + lease))
+
+
+def _expire(tx: Transaction, sweep: SweepRow, attempt: AttemptRow) -> None:
+    """A trial that gets further each time is only unlucky, as on preemptible machines."""
+    newest = next((checkpoint.step for checkpoint in tx.outputs.checkpoints(attempt.trial_id)), None)
+    expired = [attempt, *(each for each in tx.attempts.of(attempt.trial_id) if each.ending == "expired")]
+    if sum(each.resumed_from == newest for each in expired) < MAX_LOST_WORKERS:
+        requeue(tx, sweep, attempt, "expired", f"The worker {attempt.worker} stopped answering")
+    else:
+        end_attempt(tx, attempt, "expired")
+        reason = f"Its worker vanished {MAX_LOST_WORKERS} times, last {attempt.worker}; check that machine."
+        end_trial(tx, sweep, attempt.trial_id, "lost", reason)
+
 
 class LeaseWatcher:
-    def __init__(self, store: Store, lease: float) -> None:
+    def __init__(self, store: Store, files: FileStore, lease: float) -> None:
         self._store = store
+        self._files = files
         self._lease = lease
-        self._last_pass = -math.inf
+        self._last_pass = self._last_housekeeping = -math.inf
+        self._outages = store.outages
 
     def check(self, now: float) -> None:
-        """One pass. After a gap (a restart, a database outage, a laptop's sleep) the silence was ours."""
-        if now - self._last_pass > self._lease / 2:
+        """One pass. After a gap (a restart, a laptop's sleep) or a failed write, the silence was ours."""
+        outages = self._store.outages
+        if now - self._last_pass > self._lease / 2 or outages != self._outages:
             extend_leases(self._store, self._lease)
         requeue_expired(self._store)
-        self._last_pass = now
+        self._last_pass, self._outages = now, outages
+        checkpoints.tidy(self._store, self._files)
+        if now - self._last_housekeeping > HOUSEKEEPING_SECONDS:
+            self._last_housekeeping = now
+            presence.forget_the_long_gone(self._store)
+            self._files.remove_stale_drafts()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -1,65 +1,42 @@
-"""How attempts, trials and sweeps end. Callers of the helpers hold the sweep's lock."""
+"""How attempts, trials and sweeps end, and how a trial goes back to the queue. Callers hold the sweep's lock."""
 
-from sweepd.errors import Refused
-from sweepd.protocol import END_STATES, EndState, SweepState
-from sweepd_api.store import AttemptRow, Store, SweepRow, Transaction
+import functools
+import math
+
+from sweepd.protocol import END_STATES, EndState, SweepState, TrialFiles
+from sweepd_api.store import AttemptRow, SweepRow, Transaction, TrialRow
 from sweepd_api.store.attempts import Ending
 from sweepd_api.store.trials import NOTHING_REPORTED
-
-MAX_LOST_WORKERS = 3
-
-
-def cancel(store: Store, sweep_id: str) -> None:
-    with store.write() as tx:
-        sweep = tx.sweeps.get(sweep_id, lock=True)
-        if sweep.state != "cancelled":
-            _require_unended(sweep, "cancelled")
-            end_sweep(tx, sweep, "cancelled")
-
-
-def set_paused(store: Store, sweep_id: str, paused: bool) -> None:
-    """A paused sweep hands out no trials; those that are running go on."""
-    with store.write() as tx:
-        _require_unended(tx.sweeps.get(sweep_id, lock=True), "paused" if paused else "resumed")
-        tx.sweeps.update(sweep_id, state="paused" if paused else "running")
-
-
-def requeue_expired(store: Store) -> None:
-    """One pass over the leases. Any number of servers may run it at once."""
-    with store.read() as tx:
-        suspects = [attempt for attempt in tx.attempts.open() if attempt.is_overdue(tx.now)]
-    for suspect in suspects:
-        with store.write() as tx:
-            sweep = tx.sweeps.get(suspect.sweep_id, lock=True)
-            attempt = tx.attempts.by_token(suspect.token, lock=True)
-            if attempt and attempt.is_overdue(tx.now):
-                _expire(tx, sweep, attempt)
-
-
-def extend_leases(store: Store, lease: float) -> None:
-    """For a server that is back from an absence, during which workers could not renew."""
-    with store.read() as tx:
-        held = tx.attempts.open()
-    for attempt in held:
-        with store.write() as tx:
-            tx.attempts.update(attempt.id, expires_at=max(attempt.expires_at, tx.now + lease))
 
 
 def end_attempt(tx: Transaction, attempt: AttemptRow, ending: Ending) -> None:
     tx.attempts.update(attempt.id, ended_at=tx.now, ending=ending)
 
 
-def requeue(tx: Transaction, attempt: AttemptRow, why: str) -> None:
+def requeue(tx: Transaction, sweep: SweepRow, attempt: AttemptRow, ending: Ending, why: str) -> None:
+    """Takes the trial back to its newest checkpoint, or to its start."""
+    end_attempt(tx, attempt, ending)
     trial = tx.trials.get(attempt.trial_id)
-    note = f"[sweepd] {why}, so the trial starts again.\n"
-    tx.logs.add(trial.id, trial.log_size, note)
-    tx.trials.update(trial.id, state="queued", worker=None, log_size=trial.log_size + len(note), **NOTHING_REPORTED)
+    checkpoint = next(iter(tx.outputs.checkpoints(trial.id)), None)
+    tx.curves.cut(trial, checkpoint.serial if checkpoint else 0)
+    tx.layers.cut(trial, checkpoint.step if checkpoint else -1)
+    tx.outputs.put(trial.id, TrialFiles(files=checkpoint.files if checkpoint else {}, weights=None))
+
+    message = f"{why}, so the trial {f'resumes from step {checkpoint.step:,}' if checkpoint else 'starts again'}."
+    tx.record(trial, ending, message)
+    line = f"[sweepd] {message}\n"
+    tx.logs.add(trial.id, trial.log_size, line)
+    trial = tx.trials.update(trial.id, state="queued", worker=None, log_size=trial.log_size + len(line))
+    if checkpoint:
+        _recount(tx, sweep, trial)
+    else:
+        tx.trials.update(trial.id, **NOTHING_REPORTED)
 
 
 def end_trial(tx: Transaction, sweep: SweepRow, trial_id: int, state: EndState, reason: str | None) -> None:
-    tx.trials.update(trial_id, state=state, reason=reason, ended_at=tx.now)
+    _close(tx, trial_id, state, reason)
     counts = tx.trials.counts(sweep.id)
-    if sum(counts.get(state, 0) for state in END_STATES) >= sweep.spec.max_trials:
+    if sum(counts.get(state, 0) for state in END_STATES) >= sweep.max_trials:
         end_sweep(tx, sweep, "finished")
 
 
@@ -70,19 +47,36 @@ def end_sweep(tx: Transaction, sweep: SweepRow, state: SweepState, reason: str |
         end_attempt(tx, attempt, "cancelled")
     for trial in tx.trials.of(sweep.id, states=["queued", "running"]):
         why = f"Its sweep {'failed' if state == 'failed' else 'was cancelled'}; submit it again to start over."
-        tx.trials.update(trial.id, state="cancelled", reason=why, ended_at=tx.now)
-    tx.sweeps.update(sweep.id, state=state, reason=reason, ended_at=tx.now)
+        _close(tx, trial.id, "cancelled", why)
+    tx.workers.lift_bans(sweep.id)
+    tx.record(tx.sweeps.update(sweep.id, state=state, reason=reason, ended_at=tx.now), state, reason or "")
 
 
-def _expire(tx: Transaction, sweep: SweepRow, attempt: AttemptRow) -> None:
-    end_attempt(tx, attempt, "expired")
-    if tx.attempts.expiries(attempt.trial_id) < MAX_LOST_WORKERS:
-        requeue(tx, attempt, f"The worker {attempt.worker} stopped answering")
-    else:
-        reason = f"Its worker vanished {MAX_LOST_WORKERS} times, last {attempt.worker}; check that machine."
-        end_trial(tx, sweep, attempt.trial_id, "lost", reason)
+def rung_values(tx: Transaction, sweep: SweepRow, trial: TrialRow) -> list[float]:
+    from sweepd_api import search  # here, so that steering a sweep does not wait for Optuna
+
+    # What was reported before `steps` or `fit` began has no length, and is no part of the training.
+    bare_length = None if trial.length else sweep.bare_length
+    curve = tx.curves.of(trial, sweep.spec.metric.name)
+    measured = [(point.position / length, point.value) for point in curve if (length := point.length or bare_length)]
+    return search.rung_values(sweep.spec, measured)
 
 
-def _require_unended(sweep: SweepRow, wish: str) -> None:
-    if sweep.ended_at is not None:
-        raise Refused(f"Sweep {sweep.id} has ended as `{sweep.state}`, so it cannot be {wish}.", 409)
+def _close(tx: Transaction, trial_id: int, state: EndState, reason: str | None) -> None:
+    tx.record(tx.trials.update(trial_id, state=state, reason=reason, ended_at=tx.now), state, reason or "")
+    tx.outputs.remove_checkpoints(trial_id)
+    tx.outputs.put(trial_id, tx.outputs.of(trial_id))  # so that its folder is tidied
+
+
+def _recount(tx: Transaction, sweep: SweepRow, trial: TrialRow) -> None:
+    """Its summary, from the points that are left."""
+    metric, ends = sweep.spec.metric, tx.curves.latest(trial)
+    values = [point.value for point in tx.curves.of(trial, metric.name)]
+    value = functools.reduce(metric.summarize, values[1:], values[0]) if values else math.nan
+    tx.trials.update(
+        trial.id,
+        value=value if math.isfinite(value) else None,
+        metrics={name: point.value for name, point in ends.items()},
+        position=list(ends.values())[-1].position if ends else 0,
+        rungs=rung_values(tx, sweep, trial),
+    )

@@ -1,49 +1,69 @@
 """The archives of code that sweeps run. The server stores them and never unpacks them."""
 
-import io
 import zipfile
+from pathlib import Path
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import FileResponse
 
 from sweepd.errors import Refused
 from sweepd.protocol import CodeReceipt
-from sweepd.shipping import MAX_CODE_BYTES
-from sweepd_api.routes.context import ThisServer, require_token
+from sweepd.shipping import MAX_CODE_BYTES, MAX_CODE_FILES, largest_files
+from sweepd_api.routes import transfers
+from sweepd_api.routes.context import CODE_READERS, SUBMITTERS, ThisServer
 
 MAX_ARCHIVE_BYTES = MAX_CODE_BYTES * 11 // 10  # with room for the zip's own records
-_ZIP = {"application/zip": {"schema": {"type": "string", "format": "binary"}}}
+MAX_INDEX_BYTES = 1_000 * MAX_CODE_FILES // 2
 
-router = APIRouter(prefix="/code", tags=["code"], dependencies=[Depends(require_token)])
+router = APIRouter(prefix="/code", tags=["code"])
 
 
 @router.post(
     "",
     status_code=201,
+    dependencies=[SUBMITTERS],
     max_body_size=MAX_ARCHIVE_BYTES,
-    openapi_extra={"requestBody": {"required": True, "content": _ZIP}},
+    openapi_extra=transfers.TAKES_A_FILE,
 )
 async def upload_code(server: ThisServer, request: Request) -> CodeReceipt:
     """The body is a zip archive of the code folder. Its id is its SHA-256."""
-    archive = await request.body()
-    await run_in_threadpool(_check, archive)
-    return CodeReceipt(id=await run_in_threadpool(server.files.put, archive))
+    with server.files.draft(transfers.declared_size(request)) as draft:
+        await transfers.receive(request, draft)
+        await run_in_threadpool(_check, draft.path)
+        await run_in_threadpool(server.files.publish_code, draft)
+    return CodeReceipt(id=draft.id)
 
 
-@router.get("/{code_id}", response_class=FileResponse, responses={200: {"content": _ZIP}})
+@router.get("/{code_id}", dependencies=[CODE_READERS], response_class=FileResponse, responses=transfers.GIVES_A_FILE)
 def download_code(server: ThisServer, code_id: str) -> FileResponse:
-    path = server.files.find(code_id)
-    if path is None:
-        raise Refused("The server has no such code archive; submit the sweep again, or check SWEEPD_FILES.", 404)
-    return FileResponse(path, media_type="application/zip")
+    missing = "The server has no such code archive; submit the sweep again, or check SWEEPD_FILES."
+    return transfers.send(server.files.find(code_id), missing)
 
 
-def _check(archive: bytes) -> None:
+def _check(archive: Path) -> None:
+    too_many = Refused(f"The archive holds more than {MAX_CODE_FILES:,} files; list data folders under `data`.", 413)
+    if _index_size(archive) > MAX_INDEX_BYTES:  # before it is read into memory
+        raise too_many
     try:
-        with zipfile.ZipFile(io.BytesIO(archive)) as opened:
-            size = sum(member.file_size for member in opened.infolist())
-    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        with zipfile.ZipFile(archive) as opened:
+            members = opened.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
         raise Refused("The body is not a zip archive; send the code folder zipped, as the raw body.", 422) from None
-    if size > MAX_ARCHIVE_BYTES:
-        raise Refused(f"The archive unpacks to more than {MAX_CODE_BYTES / 1e6:.0f} MB; keep data out of it.", 413)
+    if sum(not member.is_dir() for member in members) > MAX_CODE_FILES + 1:  # and the list of what was left out
+        raise too_many
+    if sum(member.file_size for member in members) > MAX_ARCHIVE_BYTES:
+        largest = largest_files({member.filename: member.file_size for member in members})
+        raise Refused(
+            f"The archive unpacks to more than {MAX_CODE_BYTES / 1e6:.0f} MB, led by {largest}; list data folders "
+            "under `data`.",
+            413,
+        )
+
+
+def _index_size(archive: Path) -> int:
+    """What the zip's closing record says of its list of members."""
+    with archive.open("rb") as file:
+        file.seek(max(archive.stat().st_size - 2**17, 0))
+        _, found, record = file.read().rpartition(b"PK\x05\x06")
+    return int.from_bytes(record[8:12], "little") if found else 0

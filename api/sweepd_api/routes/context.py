@@ -1,14 +1,26 @@
 """What every route is given, and the checks that come before it."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import Depends, Request
+from fastapi import Depends, Header, Query, Request
+from fastapi.concurrency import run_in_threadpool
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import AfterValidator
 
 from sweepd.errors import Refused
+from sweepd.protocol import Label, Role
+from sweepd.text import listed, storable
 from sweepd_api.access import Access
 from sweepd_api.store import FileStore, Store
+
+Text = Annotated[str, AfterValidator(storable)]
+After = Annotated[int | None, Query(ge=0, lt=2**63, description="The `next` of the page before.")]
+Limit = Annotated[int, Query(ge=1, le=1_000)]
+RequestId = Annotated[
+    Label | None, Header(alias="Idempotency-Key", description="Any random text; a repeat with it is applied once.")
+]
 
 
 @dataclass(frozen=True)
@@ -29,22 +41,36 @@ ThisServer = Annotated[Server, Depends(_server)]
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-async def require_token(server: ThisServer, bearer: Bearer) -> None:
-    if bearer is None or not server.access.is_token(bearer.credentials):
-        problem = "needs its token, as `Authorization: Bearer TOKEN`" if bearer is None else "refused the token"
-        raise Refused(
-            f"The server {problem}. Set SWEEPD_TOKEN to the server's: it is in the file `token` in its "
-            "SWEEPD_HOME (~/.sweepd), unless the server was given one.",
-            401,
-        )
+def _only(*roles: Role) -> Callable[..., Awaitable[Role]]:
+    """A check that lets in these roles, and admins. A browser's cookie counts as a viewer's token."""
+
+    async def check(request: Request, server: ThisServer, bearer: Bearer) -> Role:
+        access, role = server.access, None
+        if bearer and access.is_own_token(bearer.credentials):
+            return "admin"
+        if bearer:
+            role = await run_in_threadpool(access.role_of, bearer.credentials)
+        elif "viewer" in roles and await run_in_threadpool(
+            access.is_session, request.cookies.get(access.cookie_name, "")
+        ):
+            role = "viewer"
+        if role is None:
+            problem = "needs a token, as `Authorization: Bearer TOKEN`" if bearer is None else "refused the token"
+            raise Refused(
+                f"The server {problem}. Set SWEEPD_TOKEN to one from `sweepd token create`, or to the server's own: "
+                "that is in the file `token` in its SWEEPD_HOME (~/.sweepd), unless the server was given one.",
+                401,
+            )
+        if role not in ("admin", *roles):
+            raise Refused(f"This token's role is {role}, and this needs {listed([*roles, 'admin'], 'or')}.", 403)
+        return role
+
+    return check
 
 
-async def allow_reader(request: Request, server: ThisServer, bearer: Bearer) -> bool:
-    """Lets in the token or a browser's cookie, and tells whether it was the token."""
-    if bearer is None and server.access.is_session(request.cookies.get(server.access.cookie_name, "")):
-        return False
-    await require_token(server, bearer)
-    return True
-
-
-HasToken = Annotated[bool, Depends(allow_reader)]
+READERS: Any = Depends(_only("viewer", "submitter"))
+SUBMITTERS: Any = Depends(_only("submitter"))
+WORKERS: Any = Depends(_only("worker"))
+CODE_READERS: Any = Depends(_only("submitter", "worker"))
+ADMINS: Any = Depends(_only())
+ReadersRole = Annotated[Role, READERS]

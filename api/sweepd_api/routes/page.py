@@ -24,12 +24,12 @@ def page(server: ThisServer, request: Request, token: str = "", code: str = "", 
 
     # Always a redirect, so that the secret leaves the address bar.
     view = f"#/sweeps/{sweep}" if sweep.isascii() and sweep.isalnum() else ""
-    if not (server.access.is_token(token.strip()) or server.access.is_code(code)):
+    if not (session := server.access.sign_in(token.strip(), code)):
         return RedirectResponse(f"./?refused={'token' if token else 'code'}{view}", 303)
     response = RedirectResponse(f"./{view}", 303)
     response.set_cookie(
         server.access.cookie_name,
-        server.access.new_session(),
+        session,
         max_age=SESSION_SECONDS,
         httponly=True,
         samesite="strict",

@@ -2,59 +2,77 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query
-from pydantic import AfterValidator
+from fastapi import APIRouter, Query
 
-from sweepd.findings import LayerSample
-from sweepd.protocol import Count, Curve, Page, SweepInfo, TrialInfo, TrialState
+from sweepd.protocol import Count, Event, Page, Resumption, Role, SweepInfo, TrialInfo
 from sweepd.spec import SweepSpec
-from sweepd.text import storable
 from sweepd_api import sweeps
-from sweepd_api.queue import transitions
-from sweepd_api.routes.context import HasToken, ThisServer, allow_reader, require_token
+from sweepd_api.queue import checkpoints, steering
+from sweepd_api.routes.context import (
+    ADMINS,
+    READERS,
+    SUBMITTERS,
+    After,
+    Limit,
+    ReadersRole,
+    RequestId,
+    Text,
+    ThisServer,
+)
 
-Text = Annotated[str, AfterValidator(storable)]
-After = Annotated[int | None, Query(ge=0, lt=2**63, description="The `next` of the page before.")]
-Limit = Annotated[int, Query(ge=1, le=1_000)]
+MAX_SWEEP_BYTES = 4_000_000
 
-reading = APIRouter(prefix="/sweeps", tags=["sweeps"], dependencies=[Depends(allow_reader)])
-steering = APIRouter(prefix="/sweeps", tags=["sweeps"], dependencies=[Depends(require_token)])
+router = APIRouter(prefix="/sweeps", tags=["sweeps"])
 
 
-@steering.post("", status_code=201)
+@router.post("", status_code=201, dependencies=[SUBMITTERS], max_body_size=MAX_SWEEP_BYTES)
 def submit_sweep(
     server: ThisServer,
     spec: SweepSpec,
     source: Annotated[Text | None, Query(description="Where it came from, to find it by later.")] = None,
+    request_id: RequestId = None,
 ) -> SweepInfo:
     """The body is the sweep file as JSON, with `code` null or the id of an uploaded archive."""
-    return sweeps.submit(server.store, server.files, spec, source)
+    return sweeps.submit(server.store, server.files, spec, source, request_id)
 
 
-@steering.post("/{sweep_id}/cancel")
+@router.post("/{sweep_id}/cancel", dependencies=[SUBMITTERS])
 def cancel_sweep(server: ThisServer, sweep_id: Text) -> SweepInfo:
     """Ends the sweep and its running trials. The results so far stay."""
-    transitions.cancel(server.store, sweep_id)
+    steering.cancel(server.store, sweep_id)
+    checkpoints.tidy(server.store, server.files)
     return sweeps.read(server.store, sweep_id)
 
 
-@steering.post("/{sweep_id}/pause")
+@router.post("/{sweep_id}/pause", dependencies=[SUBMITTERS])
 def pause_sweep(server: ThisServer, sweep_id: Text) -> SweepInfo:
     """Hands out no more trials until it is resumed."""
-    transitions.set_paused(server.store, sweep_id, True)
+    steering.pause(server.store, sweep_id)
     return sweeps.read(server.store, sweep_id)
 
 
-@steering.post("/{sweep_id}/resume")
-def resume_sweep(server: ThisServer, sweep_id: Text) -> SweepInfo:
-    transitions.set_paused(server.store, sweep_id, False)
+@router.post("/{sweep_id}/resume", dependencies=[SUBMITTERS])
+def resume_sweep(server: ThisServer, sweep_id: Text, changes: Resumption | None = None) -> SweepInfo:
+    steering.resume(server.store, server.files, sweep_id, changes.code if changes else None)
     return sweeps.read(server.store, sweep_id)
 
 
-@reading.get("")
+@router.post("/{sweep_id}/trials/{number}/retry", status_code=201, dependencies=[SUBMITTERS])
+def retry_trial(server: ThisServer, sweep_id: Text, number: Count, request_id: RequestId = None) -> TrialInfo:
+    """Queues a new trial with the same parameters, beyond the budget. A finished sweep runs again."""
+    return sweeps.trial(server.store, sweep_id, steering.retry(server.store, sweep_id, number, request_id))
+
+
+@router.delete("/{sweep_id}", status_code=204, dependencies=[ADMINS])
+def delete_sweep(server: ThisServer, sweep_id: Text) -> None:
+    """Removes a sweep that is not running, with its trials and files, for good."""
+    steering.delete(server.store, server.files, sweep_id)
+
+
+@router.get("")
 def list_sweeps(
     server: ThisServer,
-    has_token: HasToken,
+    role: ReadersRole,
     name: Text | None = None,
     source: Text | None = None,
     after: After = None,
@@ -62,67 +80,24 @@ def list_sweeps(
 ) -> Page[SweepInfo]:
     """Newest first."""
     page = sweeps.newest(server.store, after, limit, name, source)
-    return page if has_token else Page(items=[_without_secrets(sweep) for sweep in page.items], next=page.next)
+    return Page(items=[_as_seen_by(role, sweep) for sweep in page.items], next=page.next)
 
 
-@reading.get("/{sweep_id}")
-def read_sweep(server: ThisServer, has_token: HasToken, sweep_id: Text) -> SweepInfo:
-    sweep = sweeps.read(server.store, sweep_id)
-    return sweep if has_token else _without_secrets(sweep)
+@router.get("/{sweep_id}")
+def read_sweep(server: ThisServer, role: ReadersRole, sweep_id: Text) -> SweepInfo:
+    return _as_seen_by(role, sweeps.read(server.store, sweep_id))
 
 
-@reading.get("/{sweep_id}/trials")
-def list_trials(
-    server: ThisServer,
-    sweep_id: Text,
-    state: Annotated[list[TrialState] | None, Query()] = None,
-    after: After = None,
-    limit: Limit = 200,
-) -> Page[TrialInfo]:
-    """In order of their numbers; `after` is a trial's number."""
-    return sweeps.trials(server.store, sweep_id, state, after, limit)
+@router.get("/{sweep_id}/events", dependencies=[READERS])
+def list_events(
+    server: ThisServer, sweep_id: Text, trial: Count | None = None, after: After = None, limit: Limit = 200
+) -> Page[Event]:
+    """What has happened to the sweep, or to one of its trials, oldest first."""
+    return sweeps.events(server.store, sweep_id, trial, after, limit)
 
 
-@reading.get("/{sweep_id}/trials/{number}")
-def read_trial(server: ThisServer, sweep_id: Text, number: Count) -> TrialInfo:
-    return sweeps.trial(server.store, sweep_id, number)
-
-
-@reading.get("/{sweep_id}/trials/{number}/curve")
-def read_curve(
-    server: ThisServer,
-    sweep_id: Text,
-    number: Count,
-    name: Text,
-    after: After = None,
-    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
-) -> Page[tuple[int, float]]:
-    """Every `[step, value]` of one metric, in the order reported."""
-    return sweeps.curve(server.store, sweep_id, number, name, after, limit)
-
-
-@reading.get("/{sweep_id}/trials/{number}/layers")
-def read_layers(
-    server: ThisServer, sweep_id: Text, number: Count, after: After = None, limit: Limit = 50
-) -> Page[LayerSample]:
-    """Each layer's gradient norm and update-to-weight ratio, at some of the updates of `trial.fit`."""
-    return sweeps.layers(server.store, sweep_id, number, after, limit)
-
-
-@reading.get("/{sweep_id}/trials/{number}/log")
-def read_log(server: ThisServer, sweep_id: Text, number: Count, after: After = None, limit: Limit = 200) -> Page[str]:
-    """Pieces of text which, joined, are what the trial printed."""
-    return sweeps.log(server.store, sweep_id, number, after, limit)
-
-
-@reading.get("/{sweep_id}/curves")
-def draw_curves(
-    server: ThisServer, sweep_id: Text, name: Text, trial: Annotated[list[Count], Query(max_length=100)]
-) -> list[Curve]:
-    """One metric of up to 100 trials, against progress, thinned to about 400 points each."""
-    return sweeps.drawn_curves(server.store, sweep_id, name, trial)
-
-
-def _without_secrets(sweep: SweepInfo) -> SweepInfo:
+def _as_seen_by(role: Role, sweep: SweepInfo) -> SweepInfo:
+    if role != "viewer":
+        return sweep
     spec = sweep.spec.model_copy(update={"env": dict.fromkeys(sweep.spec.env, "(hidden)")})
     return sweep.model_copy(update={"spec": spec})

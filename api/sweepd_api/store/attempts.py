@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, func, insert, select, update
 from sweepd.protocol import Verdict
 from sweepd_api.store.schema import attempts, trials
 
-Ending = Literal["finished", "handed_back", "expired", "cancelled"]
+Ending = Literal["finished", "handed_back", "set_aside", "expired", "cancelled"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class AttemptRow:
     expires_at: float
     ended_at: float | None
     ending: Ending | None
+    resumed_from: int | None
+    kept_until: int | None
 
     @property
     def verdict(self) -> Verdict | None:
@@ -55,9 +57,8 @@ class Attempts:
     def open(self) -> list[AttemptRow]:
         return self._where(attempts.c.ended_at.is_(None))
 
-    def expiries(self, trial_id: int) -> int:
-        query = select(func.count()).where(attempts.c.trial_id == trial_id, attempts.c.ending == "expired")
-        return self.connection.execute(query).scalar_one()
+    def of(self, trial_id: int) -> list[AttemptRow]:
+        return self._where(attempts.c.trial_id == trial_id)
 
     def recent_workers(self, sweep_id: str, now: float) -> int:
         """Workers whose last lease has not run out, so that one between two trials still counts."""

@@ -4,24 +4,31 @@ SQLite has one writer at a time. On Postgres a writer locks rows, always in this
 deadlock: the sweep, then the attempt, then the trial.
 """
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+import re
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import cached_property
 from pathlib import Path
 
-from sqlalchemy import Connection, Engine, text
+from sqlalchemy import Connection, Engine, func, select, text
 from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from sweepd.errors import InputError, Unavailable
+from sweepd_api.store import schema
 from sweepd_api.store.attempts import Attempts
 from sweepd_api.store.curves import Curves
 from sweepd_api.store.engines import make_engine, parse_url
+from sweepd_api.store.events import Events
 from sweepd_api.store.layers import Layers
 from sweepd_api.store.logs import Logs
 from sweepd_api.store.migrate import is_current, migrate
-from sweepd_api.store.sweeps import Sweeps
-from sweepd_api.store.trials import Trials
+from sweepd_api.store.outputs import Outputs
+from sweepd_api.store.sweeps import SweepRow, Sweeps
+from sweepd_api.store.tokens import Tokens
+from sweepd_api.store.trials import TrialRow, Trials
+from sweepd_api.store.workers import Workers
 
 # `now()` is whole seconds on SQLite, and the transaction's start on Postgres.
 _CLOCK = {
@@ -29,26 +36,50 @@ _CLOCK = {
     "postgresql": text("SELECT extract(epoch FROM clock_timestamp())"),
 }
 
+Clock = Callable[[], float]
+
 
 class Transaction:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, clock: Clock | None) -> None:
         self._connection = connection
+        self._clock = clock
         self.sweeps = Sweeps(connection)
         self.trials = Trials(connection)
         self.attempts = Attempts(connection)
         self.curves = Curves(connection)
         self.layers = Layers(connection)
         self.logs = Logs(connection)
+        self.outputs = Outputs(connection)
+        self.events = Events(connection)
+        self.workers = Workers(connection)
+        self.tokens = Tokens(connection)
 
     @cached_property
     def now(self) -> float:
         """The database's clock, the only one that every server shares."""
+        if self._clock:
+            return self._clock()
         return float(self._connection.execute(_CLOCK[self._connection.dialect.name]).scalar_one())
+
+    def record(self, subject: SweepRow | TrialRow, kind: str, message: str) -> None:
+        """Add an event."""
+        if isinstance(subject, TrialRow):
+            self.events.add(subject.sweep_id, subject.number, self.now, kind, message)
+        else:
+            self.events.add(subject.id, None, self.now, kind, message)
+
+    def census(self) -> dict[str, dict[str, int]]:
+        """How many sweeps, trials and attempts there are of each kind."""
+        kinds = schema.sweeps.c.state, schema.trials.c.state, schema.attempts.c.ending
+        rows = {kind.table.name: self._connection.execute(select(kind, func.count()).group_by(kind)) for kind in kinds}
+        return {table: {row[0]: row[1] for row in counts} for table, counts in rows.items()}
 
 
 class Store:
-    def __init__(self, database: str, *, create: bool = True) -> None:
-        """Open `database`, a URL or an SQLite file's path, and migrate it."""
+    def __init__(self, database: str, *, create: bool = True, clock: Clock | None = None) -> None:
+        """Open `database`, a URL or an SQLite file's path, and migrate it. `clock` replaces its own."""
+        self.outages = 0  # the transactions that have failed for want of the database
+        self._clock = clock
         url = parse_url(database)
         self.location = url.database if url.drivername == "sqlite" else str(url.set(drivername="postgresql", query={}))
         if url.drivername == "sqlite" and not (create or Path(url.database or "").exists()):
@@ -72,6 +103,17 @@ class Store:
     def write(self) -> AbstractContextManager[Transaction]:
         return self._transaction(self._writer)
 
+    def snapshot(self, path: Path) -> None:
+        """Write the database as it stands at one moment to `path`, while others go on using it."""
+        if self._writer.name != "sqlite":
+            raise InputError("Back a Postgres database up with `pg_dump`, and then copy the SWEEPD_FILES folder.")
+        path.unlink(missing_ok=True)
+        try:
+            with closing(self._writer.raw_connection()) as live:
+                live.cursor().execute("VACUUM INTO ?", (str(path),))
+        except sqlite3.Error as error:
+            raise OSError(0, str(error)) from error
+
     def close(self) -> None:
         self._writer.dispose()
 
@@ -79,9 +121,16 @@ class Store:
     def _transaction(self, engine: Engine) -> Iterator[Transaction]:
         try:
             with engine.begin() as connection:
-                yield Transaction(connection)
-        except (OperationalError, PoolTimeout) as error:
-            raise Unavailable(f"The server's database is unavailable: {_cause(error)}.") from error
+                yield Transaction(connection, self._clock)
+        except (DBAPIError, PoolTimeout) as error:
+            if isinstance(error, DBAPIError) and not (
+                isinstance(error, OperationalError) or error.connection_invalidated
+            ):
+                raise
+            self.outages += 1
+            is_full = re.search("is full|No space|disk I/O", _cause(error))
+            advice = "; if its disk is full, free some room, and work will go on" if is_full else ""
+            raise Unavailable(f"The server's database is unavailable: {_cause(error)}{advice}.") from error
 
 
 def _cause(error: Exception) -> str:

@@ -2,10 +2,11 @@
 
 import sqlite3
 import time
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError
 
 from sweepd.errors import InputError
@@ -30,12 +31,30 @@ def parse_url(database: str) -> URL:
 
 
 def make_engine(url: URL, *, foreign_keys: bool = True) -> Engine:
+    """Its errors leave out the statements' parameters, since tokens and `env` are among them."""
     if url.get_backend_name() == "sqlite":
         return _sqlite_engine(url, foreign_keys)
     try:
-        return create_engine(url, pool_pre_ping=True, pool_size=10, connect_args={"connect_timeout": 10})
+        return create_engine(
+            url, pool_pre_ping=True, pool_size=10, hide_parameters=True, connect_args={"connect_timeout": 10}
+        )
     except ImportError:
         raise InputError("Postgres needs a driver: pip install 'psycopg[binary]'") from None
+
+
+def upsert(connection: Connection, table: Table, **values: Any) -> None:
+    statement = _insert(connection, table).values(values)
+    connection.execute(statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=values))
+
+
+def insert_if_new(connection: Connection, table: Table, **values: Any) -> bool:
+    """False if a unique column has the value already, even in a transaction that commits meanwhile."""
+    statement = _insert(connection, table).values(values).on_conflict_do_nothing()
+    return connection.execute(statement.returning(*table.primary_key)).first() is not None
+
+
+def _insert(connection: Connection, table: Table) -> Any:
+    return import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
 
 
 def _sqlite_engine(url: URL, foreign_keys: bool) -> Engine:
@@ -46,7 +65,7 @@ def _sqlite_engine(url: URL, foreign_keys: bool) -> Engine:
         raise InputError(
             f"Cannot make {folder} for the database: {error.strerror}. Choose another with --db."
         ) from None
-    engine = create_engine(url, connect_args={"timeout": BUSY_SECONDS})
+    engine = create_engine(url, hide_parameters=True, connect_args={"timeout": BUSY_SECONDS})
 
     @event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _record: Any) -> None:

@@ -5,7 +5,7 @@ from sqlalchemy import URL, Connection, func, inspect, select, text
 from sweepd.errors import InputError, SweepdError
 from sweepd_api.store.engines import make_engine
 
-REVISION = "0002"
+REVISION = "0003"
 _ADVISORY_LOCK = 0x737765657064  # "sweepd"
 
 
@@ -14,7 +14,7 @@ def is_current(connection: Connection) -> bool:
     return _revision(connection) == REVISION
 
 
-def migrate(url: URL) -> None:
+def migrate(url: URL, target: str = REVISION) -> None:
     from alembic import command
     from alembic.config import Config
     from alembic.script import ScriptDirectory
@@ -34,7 +34,7 @@ def migrate(url: URL) -> None:
                     "upgrade sweepd, or choose another database with --db."
                 )
             config.attributes["connection"] = connection
-            command.upgrade(config, REVISION)
+            command.upgrade(config, target)
             if engine.name == "sqlite" and connection.exec_driver_sql("PRAGMA foreign_key_check").first():
                 raise SweepdError(f"Migrating {url} would orphan rows, so it was left unchanged.")
     finally:

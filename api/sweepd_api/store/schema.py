@@ -7,6 +7,7 @@ turns large floats into integers.
 from sqlalchemy import (
     JSON,
     BigInteger,
+    Boolean,
     CheckConstraint,
     Column,
     Double,
@@ -17,6 +18,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
     text,
 )
 
@@ -46,6 +48,10 @@ sweeps = Table(
     Column("unread", JSON(none_as_null=True)),  # the parameters that no completed trial has read
     Column("created_at", Double, nullable=False),
     Column("ended_at", Double),
+    Column("request_id", Text),
+    Column("retries", Integer, nullable=False, server_default="0"),  # trials beyond the budget
+    Column("resumed_at", Double),
+    Index("ix_sweeps_request_id", "request_id", unique=True),
     CheckConstraint("(state IN ('running', 'paused')) = (ended_at IS NULL)", name="ended"),
     Index("ix_sweeps_state", "state"),
     sqlite_autoincrement=True,
@@ -74,6 +80,9 @@ trials = Table(
     Column("diagnosis", JSON(none_as_null=True)),
     Column("notes", JSON(none_as_null=True)),
     Column("split", JSON(none_as_null=True)),
+    Column("retry_of", Integer),
+    Column("request_id", Text),  # of the retry
+    Column("is_excused", Boolean, nullable=False, server_default=false()),  # the search does not hear of it
     UniqueConstraint("sweep_id", "number"),
     CheckConstraint("(state IN ('queued', 'running', 'paused')) = (ended_at IS NULL)", name="ended"),
     CheckConstraint("state != 'completed' OR value IS NOT NULL", name="completed_has_value"),
@@ -98,6 +107,8 @@ attempts = Table(
     Column("expires_at", Double, nullable=False),
     Column("ended_at", Double),
     Column("ending", Text),
+    Column("resumed_from", BigInteger),
+    Column("kept_until", BigInteger),  # its points from this serial on have been replaced
     UniqueConstraint("trial_id", "number"),
     CheckConstraint("(ending IS NULL) = (ended_at IS NULL)", name="ended"),
     Index("ix_attempts_one_holder", "trial_id", unique=True, sqlite_where=OPEN, postgresql_where=OPEN),
@@ -115,6 +126,7 @@ points = Table(
     Column("position", Double, nullable=False),
     Column("length", Double),
     Column("value", Double),  # NULL is NaN, which SQLite cannot hold
+    Column("serial", BigInteger, nullable=False, server_default="0"),
     sqlite_with_rowid=False,
 )
 
@@ -132,4 +144,63 @@ logs = Table(
     Column("trial_id", Id, ForeignKey("trials.id", ondelete="CASCADE"), primary_key=True),
     Column("start", BigInteger, primary_key=True),  # in characters
     Column("text", Text, nullable=False),
+)
+
+checkpoints = Table(
+    "checkpoints",
+    metadata,
+    Column("trial_id", Id, ForeignKey("trials.id", ondelete="CASCADE"), primary_key=True),
+    Column("step", BigInteger, primary_key=True),
+    Column("content", JSON, nullable=False),
+)
+
+outputs = Table(
+    "outputs",
+    metadata,
+    Column("trial_id", Id, ForeignKey("trials.id", ondelete="CASCADE"), primary_key=True, autoincrement=False),
+    Column("files", JSON, nullable=False),
+    Column("weights", JSON(none_as_null=True)),
+    Column("has_litter", Boolean, nullable=False),  # its folder may hold files that no row points to
+    Index("ix_outputs_has_litter", "has_litter"),
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("id", Id, primary_key=True),  # in order within a sweep, whose lock their writer holds
+    Column("sweep_id", Text, ForeignKey("sweeps.id", ondelete="CASCADE"), nullable=False),
+    Column("trial", Integer),
+    Column("at", Double, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("message", Text, nullable=False),
+    Index("ix_events_trial", "sweep_id", "trial"),
+    sqlite_autoincrement=True,
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("sweep_id", Text),
+    Column("problem", Text),
+    Column("last_seen", Double, nullable=False),
+    Column("has_left", Boolean, nullable=False),
+)
+
+bans = Table(
+    "bans",
+    metadata,
+    Column("sweep_id", Text, ForeignKey("sweeps.id", ondelete="CASCADE"), primary_key=True),
+    Column("worker", Text, primary_key=True),
+    Column("reason", Text, nullable=False),
+    Column("until", Double, nullable=False),
+)
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("digest", Text, nullable=False, unique=True),
+    Column("role", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
 )

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, RowMapping, insert, select, update
+from sqlalchemy import Connection, RowMapping, delete, select, update
 
 from sweepd.errors import Refused
 from sweepd.protocol import SweepState
 from sweepd.spec import SweepSpec
 from sweepd.text import shortened
+from sweepd_api.store.engines import insert_if_new
 from sweepd_api.store.schema import sweeps
 
 
@@ -25,6 +26,13 @@ class SweepRow:
     unread: list[str] | None
     created_at: float
     ended_at: float | None
+    request_id: str | None
+    retries: int
+    resumed_at: float | None
+
+    @property
+    def max_trials(self) -> int:
+        return self.spec.max_trials + self.retries
 
     @property
     def bare_length(self) -> float | None:
@@ -36,10 +44,17 @@ class SweepRow:
 class Sweeps:
     connection: Connection
 
-    def add(self, sweep_id: str, spec: SweepSpec, source: str | None, now: float) -> SweepRow:
-        values = {"id": sweep_id, "name": spec.name, "spec": spec.stored(), "source": source}
-        statement = insert(sweeps).values(**values, state="running", created_at=now).returning(sweeps)
-        return _row(self.connection.execute(statement).mappings().one())
+    def add(self, sweep_id: str, spec: SweepSpec, source: str | None, now: float, request_id: str) -> SweepRow:
+        """The new sweep, or the one that this request has made before."""
+        values = {"id": sweep_id, "name": spec.name, "spec": spec.stored(), "source": source, "request_id": request_id}
+        insert_if_new(self.connection, sweeps, **values, state="running", created_at=now)
+        return _row(self.connection.execute(select(sweeps).where(sweeps.c.request_id == request_id)).mappings().one())
+
+    def remove(self, sweep_id: str) -> None:
+        self.connection.execute(delete(sweeps).where(sweeps.c.id == sweep_id))
+
+    def code_ids(self) -> set[str]:
+        return {spec["code"] for spec in self.connection.scalars(select(sweeps.c.spec)) if spec["code"]}
 
     def get(self, sweep_id: str, *, lock: bool = False) -> SweepRow:
         query = select(sweeps).where(sweeps.c.id == sweep_id)

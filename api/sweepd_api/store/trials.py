@@ -6,8 +6,11 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Connection, RowMapping, Select, func, insert, literal, select, update
 
+from sweepd.errors import Refused
 from sweepd.protocol import TrialState
+from sweepd.text import counted
 from sweepd_api.store.schema import trials
+from sweepd_api.store.sweeps import SweepRow
 
 NOTHING_REPORTED: dict[str, Any] = {
     "value": None,
@@ -42,19 +45,23 @@ class TrialRow:
     diagnosis: dict[str, Any] | None
     notes: list[dict[str, Any]] | None
     split: dict[str, int] | None
+    retry_of: int | None
+    request_id: str | None
+    is_excused: bool
 
 
 @dataclass(frozen=True)
 class Trials:
     connection: Connection
 
-    def add(self, sweep_id: str, number: int, params: dict[str, Any], now: float) -> TrialRow:
+    def add(self, sweep_id: str, number: int, params: dict[str, Any], now: float, **origin: Any) -> TrialRow:
         values = {
             "sweep_id": sweep_id,
             "number": number,
             "params": params,
             "started_at": now,
             **NOTHING_REPORTED,
+            **origin,
         }
         statement = insert(trials).values(**values, state="queued", attempts=0, points=0, log_size=0)
         return _row(self.connection.execute(statement.returning(trials)).mappings().one())
@@ -68,6 +75,8 @@ class Trials:
         *,
         states: Collection[str] | None = None,
         numbers: Collection[int] | None = None,
+        worker: str | None = None,
+        request_id: str | None = None,
         after: int | None = None,
         limit: int | None = None,
     ) -> list[TrialRow]:
@@ -76,9 +85,26 @@ class Trials:
             query = query.where(trials.c.state.in_(states))
         if numbers is not None:
             query = query.where(trials.c.number.in_([literal(number, BigInteger) for number in numbers]))
+        if worker is not None:
+            query = query.where(trials.c.worker == worker)
+        if request_id is not None:
+            query = query.where(trials.c.request_id == request_id)
         if after is not None:
             query = query.where(trials.c.number > literal(after, BigInteger))
         return self._rows(query)
+
+    def numbered(self, sweep: SweepRow, number: int) -> TrialRow:
+        for row in self.of(sweep.id, numbers=[number]):
+            return row
+        count = counted(sum(self.counts(sweep.id).values()), "trial")
+        raise Refused(f"Sweep {sweep.id} has no trial {number}; it has {count}, numbered from 0.", 404)
+
+    def first_ended(self, sweep_id: str, *, since: float, limit: int) -> list[TrialRow]:
+        """Of those that say something of the code, and so not the lost ones."""
+        query = select(trials).where(
+            trials.c.sweep_id == sweep_id, trials.c.ended_at >= since, trials.c.state != "lost"
+        )
+        return self._rows(query.order_by(trials.c.ended_at).limit(limit))
 
     def best(self, sweep_id: str, goal: str) -> TrialRow | None:
         order = trials.c.value.asc() if goal == "minimize" else trials.c.value.desc()

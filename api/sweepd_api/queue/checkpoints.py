@@ -1,0 +1,55 @@
+"""Takes in a trial's files, and removes those that no row points to any more."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from sweepd.errors import Refused
+from sweepd.protocol import NewCheckpoint, StoredFile, TrialFiles
+from sweepd_api.queue.holders import holder
+from sweepd_api.store import FileStore, Store, TrialRow
+
+KEPT_CHECKPOINTS = 2  # the second is for when the newest cannot be read
+
+
+def held_trial(store: Store, token: str) -> TrialRow:
+    with store.read() as tx:
+        return tx.trials.get(holder(tx.attempts.by_token(token)).trial_id)
+
+
+def path_in(files: FileStore, trial: TrialRow, file_id: str) -> Path:
+    return files.trial_path(trial.sweep_id, trial.number, file_id)
+
+
+def save(store: Store, files: FileStore, news: NewCheckpoint) -> None:
+    checkpoint = news.checkpoint
+    with store.write() as tx:
+        attempt = holder(tx.attempts.by_token(news.token, lock=True))
+        trial, earlier = tx.trials.get(attempt.trial_id), tx.outputs.checkpoints(attempt.trial_id)
+        if earlier and earlier[0].step >= checkpoint.step:  # a repeat
+            return
+        require_uploaded(files, trial, [checkpoint.state, *checkpoint.files.values()])
+        tx.outputs.add_checkpoint(trial.id, checkpoint)
+        for old in earlier[KEPT_CHECKPOINTS - 1 :]:
+            tx.outputs.remove_checkpoints(trial.id, old.step)
+        tx.outputs.put(trial.id, TrialFiles(files=checkpoint.files, weights=None))
+        kept = tx.outputs.file_ids(trial.id)
+        dropped = {file.id for old in earlier for file in (old.state, *old.files.values())} - kept
+    for file_id in dropped:  # only these, since the worker may be uploading the next already
+        path_in(files, trial, file_id).unlink(missing_ok=True)
+
+
+def require_uploaded(files: FileStore, trial: TrialRow, wanted: Iterable[StoredFile]) -> None:
+    for file in wanted:
+        path = path_in(files, trial, file.id)
+        if not (path.is_file() and path.stat().st_size == file.size):
+            raise Refused(f"The server lacks the file {file.id}; upload it first.", 422)
+
+
+def tidy(store: Store, files: FileStore) -> None:
+    """After the rows have been committed, so that a crash leaves litter and never a hole."""
+    with store.read() as tx:
+        littered = tx.outputs.littered()
+    for trial_id, sweep_id, number in littered:
+        with store.write() as tx:
+            tx.outputs.mark_tidy(trial_id)
+            files.keep_only(sweep_id, number, tx.outputs.file_ids(trial_id))

@@ -1,0 +1,59 @@
+"""Keeps failures that are not the parameters' fault from spending the budget: a broken worker's, or broken code's."""
+
+from sweepd.protocol import Outcome
+from sweepd.text import without_numbers
+from sweepd_api.queue import presence
+from sweepd_api.queue.transitions import requeue
+from sweepd_api.store import AttemptRow, SweepRow, Transaction, TrialRow
+from sweepd_api.store.workers import Ban
+
+BAN_LEASES = 10  # then the worker may try again, at no cost to the sweep
+SURE_FAILURES = 3  # of a kind that parameters rarely cause
+ALIKE_FAILURES = 5
+
+_FAILURES = ("failed", "crashed", "hung")
+_SCORED = ("completed", "pruned")
+
+
+def seek_second_opinion(tx: Transaction, sweep: SweepRow, attempt: AttemptRow, outcome: Outcome, lease: float) -> bool:
+    """If the worker may be to blame, sets it aside and leaves the trial to another."""
+    if outcome.state not in _FAILURES or tx.trials.of(sweep.id, states=_SCORED, worker=attempt.worker, limit=1):
+        return False
+    alike = [trial for trial in tx.trials.of(sweep.id, states=_FAILURES) if _is_like(trial.reason, outcome.reason)]
+    if any(trial.worker != attempt.worker for trial in alike) or not (outcome.at_setup or alike):
+        return False
+    others = presence.able_workers(tx, sweep.id, lease) - {attempt.worker}
+    if not (others or tx.trials.of(sweep.id, states=_SCORED, limit=1)):
+        return False
+    reason = outcome.reason or outcome.state
+    tx.workers.ban(Ban(sweep.id, attempt.worker, reason, tx.now + BAN_LEASES * lease))
+    requeue(tx, sweep, attempt, "set_aside", f"The worker {attempt.worker} may be at fault ({reason.rstrip('.')})")
+    return True
+
+
+def weigh_failure(tx: Transaction, sweep: SweepRow, trial: TrialRow, *, is_sure: bool) -> None:
+    """For a failure that has counted: it clears the workers that failed alike, and may pause the sweep."""
+    if trial.state not in _FAILURES:
+        return
+    cleared = [ban.worker for ban in tx.workers.bans(tx.now, sweep.id) if _is_like(ban.reason, trial.reason)]
+    tx.workers.lift_bans(sweep.id, cleared)
+
+    running = tx.trials.of(sweep.id, states=["running"])
+    # Failures come in sooner than results do, so the more trials are under way, the more failures it takes.
+    needed = SURE_FAILURES if is_sure else ALIKE_FAILURES + len(running)
+    ended = tx.trials.first_ended(sweep.id, since=sweep.resumed_at or 0, limit=needed + len(running) + ALIKE_FAILURES)
+    if (
+        sweep.state != "running"
+        or len(ended) < needed
+        or not all(_is_like(each.reason, trial.reason) for each in ended)
+    ):
+        return
+    longest = max((each.ended_at or 0) - each.started_at for each in ended)
+    if any(each.metrics and tx.now - each.started_at > 2 * longest for each in running):
+        return  # that one has got further
+    reason = f"It paused itself, since {len(ended)} trials running failed alike. Trial {trial.number}: {trial.reason}"
+    tx.record(tx.sweeps.update(sweep.id, state="paused", reason=reason), "paused", reason)
+
+
+def _is_like(reason: str | None, other: str | None) -> bool:
+    return without_numbers(reason) == without_numbers(other)

@@ -1,0 +1,79 @@
+"""How the holder of a trial ends its attempt: with one result, or by handing the trial back."""
+
+import math
+from collections.abc import Collection
+
+from sweepd.memory import CURVES as MEMORY_CURVES
+from sweepd.protocol import EndState, Finish, Outcome, TrialFiles
+from sweepd.text import did_you_mean, listed, shortened
+from sweepd.watch import non_finite_reason
+from sweepd_api.queue import checkpoints, failures
+from sweepd_api.queue.holders import holder, known
+from sweepd_api.queue.transitions import end_attempt, end_trial, requeue, rung_values
+from sweepd_api.store import AttemptRow, FileStore, Store, SweepRow, Transaction, TrialRow
+
+
+def finish(store: Store, files: FileStore, message: Finish, lease: float) -> None:
+    with store.write() as tx:
+        sweep = tx.sweeps.get(known(tx.attempts.by_token(message.token)).sweep_id, lock=True)
+        attempt = known(tx.attempts.by_token(message.token, lock=True))
+        if attempt.ending in ("finished", "handed_back", "set_aside") and attempt.sequence == message.sequence:
+            return
+        tx.attempts.update(holder(attempt).id, sequence=message.sequence)
+        if message.outcome is None:
+            _hand_back(tx, sweep, attempt, message)
+        elif not failures.seek_second_opinion(tx, sweep, attempt, message.outcome, lease):
+            trial = tx.trials.get(attempt.trial_id)
+            checkpoints.require_uploaded(files, trial, filter(None, [message.weights, *(message.files or {}).values()]))
+            end_attempt(tx, attempt, "finished")
+            _settle(tx, sweep, trial, message, message.outcome)
+    checkpoints.tidy(store, files)
+
+
+def _hand_back(tx: Transaction, sweep: SweepRow, attempt: AttemptRow, message: Finish) -> None:
+    if message.bad_checkpoint and attempt.resumed_from is not None:
+        tx.outputs.remove_checkpoints(attempt.trial_id, attempt.resumed_from)
+    why = (message.why or f"The worker {attempt.worker} was stopped").rstrip(".")
+    requeue(tx, sweep, attempt, "handed_back", why)
+
+
+def _settle(tx: Transaction, sweep: SweepRow, trial: TrialRow, message: Finish, outcome: Outcome) -> None:
+    value = trial.value if outcome.value is None else outcome.value
+    state, reason = _final_state(sweep.spec.metric.name, trial, outcome)
+    files = tx.outputs.of(trial.id).files if message.files is None else message.files
+    tx.outputs.put(trial.id, TrialFiles(files=files, weights=message.weights if state == "completed" else None))
+    if state == "completed":
+        unread = outcome.unread if sweep.unread is None else [name for name in sweep.unread if name in outcome.unread]
+        learned_length = sweep.length or (None if trial.length else trial.position or None)
+        sweep = tx.sweeps.update(sweep.id, unread=unread, length=learned_length)
+        tx.trials.update(trial.id, value=value, rungs=rung_values(tx, sweep, trial))
+        tx.outputs.keep_best_weights(sweep.id, sweep.spec.metric.goal, sweep.spec.checkpoints.keep)
+    else:
+        tx.trials.update(trial.id, diagnosis=outcome.diagnosis, value=None if state == "nan" else trial.value)
+    end_trial(tx, sweep, trial.id, state, reason)
+    never_reported = state == "failed" and outcome.state == "completed"
+    failures.weigh_failure(
+        tx, tx.sweeps.get(sweep.id), tx.trials.get(trial.id), is_sure=outcome.at_setup or never_reported
+    )
+
+
+def _final_state(metric: str, trial: TrialRow, outcome: Outcome) -> tuple[EndState, str | None]:
+    """A trial completes only with a finite value, whatever its worker says."""
+    if outcome.state != "completed":
+        return outcome.state, outcome.reason or "Its worker gave no reason; read its log."
+    value = trial.metrics.get(metric) if outcome.value is None else outcome.value
+    if value is None:
+        return "failed", _never_reported(metric, set(trial.metrics) - set(MEMORY_CURVES))
+    if not math.isfinite(value):
+        return "nan", non_finite_reason(metric, value, "at the end")
+    return "completed", None
+
+
+def _never_reported(metric: str, names: Collection[str]) -> str:
+    if not names:
+        return f"It never reported `{metric}`; call `trial.report` with it, or return it as a plain number."
+    reported = shortened(listed(f"`{name}`" for name in sorted(names)), 300)
+    if metric.startswith("val_") and {"epoch_loss", "grad_norm", "lr"} <= set(names) and "val_loss" not in names:
+        return f"It never reported `{metric}`, only {reported}; pass `val_data` to `trial.fit`."
+    fix = did_you_mean(metric, names).rstrip(".") or "; set `metric` to one of those."
+    return f"It never reported `{metric}`, only {reported}{fix}"

@@ -1,0 +1,31 @@
+"""The server's workers and tokens."""
+
+from fastapi import APIRouter
+
+from sweepd.protocol import NewToken, Page, TokenInfo, TokenRequest, WorkerInfo
+from sweepd_api.queue import presence
+from sweepd_api.routes.context import ADMINS, READERS, Text, ThisServer
+
+router = APIRouter(tags=["server"])
+
+
+@router.get("/workers", dependencies=[READERS])
+def list_workers(server: ThisServer) -> Page[WorkerInfo]:
+    """Those heard from in the last day."""
+    return Page(items=presence.workers(server.store, server.lease), next=None)
+
+
+@router.post("/tokens", status_code=201, dependencies=[ADMINS])
+def create_token(server: ThisServer, request: TokenRequest) -> NewToken:
+    return server.access.create_token(request)
+
+
+@router.get("/tokens", dependencies=[ADMINS])
+def list_tokens(server: ThisServer) -> Page[TokenInfo]:
+    return Page(items=server.access.tokens(), next=None)
+
+
+@router.delete("/tokens/{name:path}", status_code=204, dependencies=[ADMINS])
+def revoke_token(server: ThisServer, name: Text) -> None:
+    """At once, on every replica, and for the browsers that signed in with it."""
+    server.access.revoke_token(name)

@@ -1,0 +1,87 @@
+"""Reading trials."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from fastapi.responses import FileResponse
+
+from sweepd.findings import LayerSample
+from sweepd.protocol import AttemptInfo, Count, Curve, Digest, Page, TrialFiles, TrialInfo, TrialState
+from sweepd_api import sweeps
+from sweepd_api.routes import transfers
+from sweepd_api.routes.context import READERS, After, Limit, Text, ThisServer
+
+router = APIRouter(prefix="/sweeps/{sweep_id}", tags=["trials"], dependencies=[READERS])
+
+
+@router.get("/trials")
+def list_trials(
+    server: ThisServer,
+    sweep_id: Text,
+    state: Annotated[list[TrialState] | None, Query()] = None,
+    after: After = None,
+    limit: Limit = 200,
+) -> Page[TrialInfo]:
+    """In order of their numbers; `after` is a trial's number."""
+    return sweeps.trials(server.store, sweep_id, state, after, limit)
+
+
+@router.get("/trials/{number}")
+def read_trial(server: ThisServer, sweep_id: Text, number: Count) -> TrialInfo:
+    return sweeps.trial(server.store, sweep_id, number)
+
+
+@router.get("/trials/{number}/curve")
+def read_curve(
+    server: ThisServer,
+    sweep_id: Text,
+    number: Count,
+    name: Text,
+    attempt: Annotated[Count | None, Query(description="All that this attempt reported, replaced or not.")] = None,
+    after: After = None,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+) -> Page[tuple[int, float]]:
+    """Every `[step, value]` of one metric, in the order reported, less those that a resume replaced."""
+    return sweeps.curve(server.store, sweep_id, number, name, after, limit, attempt)
+
+
+@router.get("/trials/{number}/layers")
+def read_layers(
+    server: ThisServer, sweep_id: Text, number: Count, after: After = None, limit: Limit = 50
+) -> Page[LayerSample]:
+    """Each layer's gradient norm and update-to-weight ratio, at some of the updates of `trial.fit`."""
+    return sweeps.layers(server.store, sweep_id, number, after, limit)
+
+
+@router.get("/trials/{number}/log")
+def read_log(server: ThisServer, sweep_id: Text, number: Count, after: After = None, limit: Limit = 200) -> Page[str]:
+    """Pieces of text which, joined, are what the trial printed."""
+    return sweeps.log(server.store, sweep_id, number, after, limit)
+
+
+@router.get("/trials/{number}/attempts")
+def list_attempts(
+    server: ThisServer, sweep_id: Text, number: Count, after: After = None, limit: Limit = 200
+) -> Page[AttemptInfo]:
+    return sweeps.attempts(server.store, sweep_id, number, after, limit)
+
+
+@router.get("/trials/{number}/files")
+def list_files(server: ThisServer, sweep_id: Text, number: Count) -> TrialFiles:
+    """Of a trial that has not ended, as they were at its latest checkpoint."""
+    return sweeps.files(server.store, sweep_id, number)
+
+
+@router.get("/trials/{number}/files/{file_id}", response_class=FileResponse, responses=transfers.GIVES_A_FILE)
+def download_file(server: ThisServer, sweep_id: Text, number: Count, file_id: Digest) -> FileResponse:
+    sweeps.trial(server.store, sweep_id, number)
+    path = server.files.trial_path(sweep_id, number, file_id)
+    return transfers.send(path, f"The server lacks that file of trial {number}; check its SWEEPD_FILES.")
+
+
+@router.get("/curves")
+def draw_curves(
+    server: ThisServer, sweep_id: Text, name: Text, trial: Annotated[list[Count], Query(max_length=100)]
+) -> list[Curve]:
+    """One metric of up to 100 trials, against progress, thinned to about 400 points each."""
+    return sweeps.drawn_curves(server.store, sweep_id, name, trial)

@@ -1,0 +1,34 @@
+"""What has happened to sweeps and their trials."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sqlalchemy import BigInteger, Connection, insert, literal, select
+
+from sweepd_api.store.schema import events
+
+
+class EventRow(NamedTuple):
+    id: int
+    trial: int | None
+    at: float
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Events:
+    connection: Connection
+
+    def add(self, sweep_id: str, trial: int | None, at: float, kind: str, message: str) -> None:
+        self.connection.execute(
+            insert(events).values(sweep_id=sweep_id, trial=trial, at=at, kind=kind, message=message)
+        )
+
+    def of(self, sweep_id: str, trial: int | None, *, after: int | None, limit: int) -> list[EventRow]:
+        query = select(*(events.c[column] for column in EventRow._fields)).where(events.c.sweep_id == sweep_id)
+        if trial is not None:
+            query = query.where(events.c.trial == literal(trial, BigInteger))
+        if after is not None:
+            query = query.where(events.c.id > literal(after, BigInteger))
+        return [EventRow(*row) for row in self.connection.execute(query.order_by(events.c.id).limit(limit))]

@@ -1,0 +1,57 @@
+"""The workers that have called, and the sweeps that they are banned from for now."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sqlalchemy import Connection, delete, select
+
+from sweepd_api.store.engines import upsert
+from sweepd_api.store.schema import bans, workers
+
+
+class WorkerRow(NamedTuple):
+    name: str
+    sweep_id: str | None  # the only one that it serves
+    problem: str | None
+    last_seen: float
+    has_left: bool
+
+
+class Ban(NamedTuple):
+    sweep_id: str
+    worker: str
+    reason: str
+    until: float
+
+
+@dataclass(frozen=True)
+class Workers:
+    connection: Connection
+
+    def put(self, worker: WorkerRow) -> None:
+        upsert(self.connection, workers, **worker._asdict())
+
+    def get(self, name: str) -> WorkerRow | None:
+        row = self.connection.execute(select(workers).where(workers.c.name == name)).first()
+        return WorkerRow(*row) if row else None
+
+    def all(self) -> list[WorkerRow]:
+        return [WorkerRow(*row) for row in self.connection.execute(select(workers).order_by(workers.c.name))]
+
+    def forget(self, *, before: float) -> None:
+        self.connection.execute(delete(workers).where(workers.c.last_seen < before))
+
+    def ban(self, ban: Ban) -> None:
+        upsert(self.connection, bans, **ban._asdict())
+
+    def bans(self, now: float, sweep_id: str | None = None) -> list[Ban]:
+        query = select(bans).where(bans.c.until > now).order_by(bans.c.worker)
+        return [
+            Ban(*row)
+            for row in self.connection.execute(query.where(bans.c.sweep_id == sweep_id) if sweep_id else query)
+        ]
+
+    def lift_bans(self, sweep_id: str, names: Collection[str] | None = None) -> None:
+        statement = delete(bans).where(bans.c.sweep_id == sweep_id)
+        self.connection.execute(statement if names is None else statement.where(bans.c.worker.in_(names)))

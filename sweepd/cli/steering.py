@@ -1,0 +1,94 @@
+"""The commands that change a sweep."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sweepd.cli.options import Db, Home, Server, SweepName, Token, checked_state, open_client
+from sweepd.errors import InputError
+from sweepd.text import counted, printable
+
+
+def pause(sweep: SweepName, server: Server = None, token: Token = None, db: Db = None, home: Home = None) -> None:
+    """Start no more of a sweep's trials. Those that are running go on."""
+    found = open_client(server, token, db, home).sweep(sweep)
+    found.pause()
+    _say(f"Sweep {found.id} is paused. To carry on: sweepd resume {found.id}")
+
+
+def resume(
+    sweep: SweepName,
+    code: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Corrected code: the sweep's file, or its code folder.")
+    ] = None,
+    server: Server = None,
+    token: Token = None,
+    db: Db = None,
+    home: Home = None,
+) -> None:
+    """Carry on a paused sweep, and give the workers that were set aside another chance."""
+    client = open_client(server, token, db, home)
+    found = client.sweep(sweep)
+    had_failed = found._info.paused_itself
+    found.resume(code=code)
+    doubt = " Its code is unchanged; --code sends corrected code." if had_failed and not code else ""
+    how = " with the new code" if code else ""
+    _say(f"Sweep {found.id} is running{how}.{doubt}{_if_unserved(client._connection.url)}")
+
+
+def cancel(sweep: SweepName, server: Server = None, token: Token = None, db: Db = None, home: Home = None) -> None:
+    """End a sweep and its running trials. The results so far stay."""
+    found = open_client(server, token, db, home).sweep(sweep)
+    found.cancel()
+    _say(f"Sweep {found.id} is cancelled.")
+
+
+def retry(
+    sweep: SweepName,
+    trials: Annotated[list[int] | None, typer.Argument(min=0, metavar="[TRIAL]...", help="Their numbers.")] = None,
+    state: Annotated[
+        str | None, typer.Option(help="Or all in this state, such as lost, that have no retry yet.")
+    ] = None,
+    server: Server = None,
+    token: Token = None,
+    db: Db = None,
+    home: Home = None,
+) -> None:
+    """Run ended trials again as new ones, beyond the budget, and print the new numbers."""
+    if bool(trials) == bool(state):
+        raise InputError("Name the trials to retry, or give --state, as in `sweepd retry SWEEP --state failed`.")
+    client = open_client(server, token, db, home)
+    found = client.sweep(sweep)
+    if not trials:
+        retried = {each.retry_of for each in found.trials()}
+        trials = [each.number for each in found.trials(checked_state(state)) if each.number not in retried]
+    for number in trials:
+        print(found.retry(number).number, flush=True)
+    _say(f"Queued {counted(len(trials), 'trial')}.{_if_unserved(client._connection.url) if trials else ''}")
+
+
+def delete(
+    sweep: SweepName,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even on a terminal.")] = False,
+    server: Server = None,
+    token: Token = None,
+    db: Db = None,
+    home: Home = None,
+) -> None:
+    """Remove a sweep that is not running, with its trials and files, for good."""
+    found = open_client(server, token, db, home).sweep(sweep)
+    what = f"sweep {found.name} ({found.id}), with its {counted(sum(found._info.counts.values()), 'trial')}"
+    if sys.stdin and sys.stdin.isatty() and not yes:
+        typer.confirm(printable(f"Delete {what}?"), abort=True, err=True)
+    found.delete()
+    _say(f"Deleted {what}.")
+
+
+def _if_unserved(url: str | None) -> str:
+    return "" if url else " No server is running; `sweepd run FILE --resume` does the work."
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr)

@@ -1,0 +1,48 @@
+"""The words and the small types that all messages share."""
+
+from typing import Annotated, Literal, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from sweepd.text import storable
+
+MAX_FILE_BYTES = 200 * 10**9
+MAX_TRIAL_FILES = 10_000
+
+SweepState = Literal["running", "paused", "finished", "failed", "cancelled"]
+EndState = Literal["completed", "pruned", "diverged", "nan", "oom", "hung", "crashed", "failed", "lost", "cancelled"]
+TrialState = Literal["queued", "running", "paused", EndState]
+END_STATES: tuple[EndState, ...] = get_args(EndState)
+TRIAL_STATES: tuple[TrialState, ...] = (*END_STATES, "running", "paused", "queued")
+
+STORABLE = BeforeValidator(lambda value: storable(value) if isinstance(value, str) else value)
+Label = Annotated[str, Field(min_length=1, max_length=200), STORABLE]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Amount = Annotated[float, Field(ge=0, le=1e30)]
+Sentence = Annotated[str, Field(max_length=2_000), STORABLE]
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$", description="A SHA-256.")]
+Role = Literal["admin", "submitter", "worker", "viewer"]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="strings")
+
+
+class StoredFile(Message):
+    id: Digest
+    size: Annotated[int, Field(ge=0, le=MAX_FILE_BYTES)]
+
+
+def is_inside(path: str) -> bool:
+    """Whether `path` names a file below a folder, and can be stored as it is."""
+    parts = path.split("/")
+    return path == storable(path) and len(path) <= 1_000 and not {"", ".", ".."} & set(parts) and "\\" not in path
+
+
+def _inside(path: str) -> str:
+    if not is_inside(path):
+        raise ValueError("expected a relative path of up to 1,000 characters, with no `..` or backslash.")
+    return path
+
+
+Manifest = Annotated[dict[Annotated[str, AfterValidator(_inside)], StoredFile], Field(max_length=MAX_TRIAL_FILES)]

@@ -1,0 +1,126 @@
+"""What people send and read."""
+
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import Field
+
+from sweepd.findings import Note, Split
+from sweepd.protocol.base import END_STATES, Digest, Label, Manifest, Message, Role, StoredFile, SweepState, TrialState
+from sweepd.spec import SweepSpec
+
+Item = TypeVar("Item")
+
+
+class Page(Message, Generic[Item]):
+    items: list[Item]
+    next: int | None = Field(description="Pass this as `after` for the next page; null on the last.")
+
+
+class TrialInfo(Message):
+    number: int
+    state: TrialState
+    params: dict[str, Any]
+    value: float | None = Field(description="The sweep's metric; final only once the trial has completed.")
+    reason: str | None
+    diagnosis: dict[str, Any] | None = Field(description="Its `cause` of death, `advice`, and the evidence.")
+    notes: list[Note]
+    split: Split | None = Field(description="What ran, if its batches had to be cut to fit in memory.")
+    attempts: int
+    retry_of: int | None = Field(description="The trial that it runs again.")
+    progress: float | None = Field(description="The share of a full training done, where that is known.")
+    metrics: dict[str, float] = Field(description="The latest value of everything that was reported.")
+    worker: str | None
+    started_at: datetime
+    ended_at: datetime | None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The parameters as they ran: with the split, if there was one."""
+        return self.params | (self.split.model_dump() if self.split else {})
+
+
+class SweepInfo(Message):
+    id: str
+    name: str
+    state: SweepState
+    best: TrialInfo | None
+    reason: str | None = Field(description="Why the sweep failed, paused itself, or has no best trial.")
+    paused_itself: bool = Field(description="Because its trials all failed alike.")
+    counts: dict[TrialState, int]
+    max_trials: int
+    seconds_left: float | None
+    warnings: list[str]
+    spec: SweepSpec
+    created_at: datetime
+    ended_at: datetime | None
+
+    @property
+    def ended_trials(self) -> int:
+        return sum(self.counts.get(state, 0) for state in END_STATES)
+
+
+class Curve(Message):
+    """One trial's curve, thinned for drawing."""
+
+    trial: int
+    progress: list[float]
+    values: list[float]
+
+
+class CodeReceipt(Message):
+    id: str
+
+
+class Health(Message):
+    version: str
+    instance: str
+
+
+class AttemptInfo(Message):
+    """One worker's go at a trial."""
+
+    number: int
+    worker: str
+    ending: Literal["finished", "handed_back", "set_aside", "expired", "cancelled"] | None
+    resumed_from: int | None = Field(description="The step of the checkpoint that it was given.")
+    started_at: datetime
+    ended_at: datetime | None
+
+
+class Event(Message):
+    at: datetime
+    trial: int | None = Field(description="Null for what happened to the whole sweep.")
+    kind: str
+    message: str
+
+
+class TrialFiles(Message):
+    weights: StoredFile | None = Field(description="Kept for the best trials: a state dict, for `torch.load`.")
+    files: Manifest = Field(description="What was in `trial.dir`, by path.")
+
+
+class WorkerInfo(Message):
+    name: str
+    state: Literal["busy", "idle", "set_aside", "silent", "left"]
+    sweep: str | None = Field(description="That of its trial.")
+    trial: int | None
+    reason: str | None = Field(description="Why it is set aside, from every sweep or from one.")
+    last_seen: datetime
+
+
+class Resumption(Message):
+    code: Digest | None = Field(None, description="An archive of corrected code, for the trials still to run.")
+
+
+class TokenRequest(Message):
+    name: Label
+    role: Role
+
+
+class TokenInfo(TokenRequest):
+    created_at: datetime
+
+
+class NewToken(TokenInfo):
+    token: str = Field(description="Shown this once; the server keeps only its hash.")

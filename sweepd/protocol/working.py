@@ -1,0 +1,130 @@
+"""What workers say and hear."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from sweepd.findings import Evidence, Findings
+from sweepd.protocol.base import STORABLE, Amount, Count, Label, Manifest, Message, Sentence, StoredFile
+from sweepd.spec import Metric
+from sweepd.spec.limits import Checkpoints, Resources, StallTimeout
+
+MAX_METRIC_NAMES = 1_000  # for a trial, beside its memory curves
+MAX_REPORTS_PER_BATCH = 2_000
+MAX_POINTS_PER_BATCH = 20_000
+MAX_FINDINGS_PER_BATCH = 10
+MAX_LOG_PER_BATCH = 250_000  # characters
+
+
+class Presence(Message):
+    worker: Label
+    sweep: Label | None = None
+    problem: Sentence | None = Field(None, description="Why it cannot run trials just now.")
+    leaving: bool = False
+
+
+class Checkpoint(Message):
+    step: Count = Field(description="The updates of `fit`, or the steps of `steps`, that were done.")
+    serial: Count = Field(description="That of the first report after it.")
+    state: StoredFile
+    files: Manifest = Field({})
+
+
+class ClaimRequest(Message):
+    id: Label = Field(description="Chosen by the worker, so that a repeated request claims one trial.")
+    worker: Label
+    sweep: Label | None = None
+
+
+class Rules(Message):
+    """What a trial must know to tell when a verdict is due."""
+
+    metric: Metric
+    rungs: list[float] = Field(description="The shares of a full training at which trials are compared.")
+    length: float | None = Field(description="A full training's length, for trials that declare none.")
+    stops_divergence: bool
+
+
+class Assignment(Message):
+    token: str = Field(description="Proves that a write belongs to this attempt.")
+    lease_seconds: float
+    sweep: str
+    number: int
+    params: dict[str, Any]
+    seed: int
+    run: str
+    code: str | None
+    data: dict[str, str]
+    env: dict[str, str]
+    rules: Rules
+    attempt: int = 1
+    checkpoint: Checkpoint | None = Field(None, description="Where to carry on from.")
+    checkpoints: Checkpoints = Checkpoints()
+    resources: Resources = Resources()
+    stall_timeout: StallTimeout = "auto"
+
+
+class Claim(Message):
+    assignment: Assignment | None
+    idle: bool = Field(description="No sweep that this worker could serve has work left.")
+    set_aside: str | None = Field(None, description="Why it is given nothing from a sweep that has work.")
+
+
+class Report(Message):
+    values: dict[Label, tuple[Count, float]] = Field(description="Each name's step and value.")
+    position: Amount = Field(description="Samples seen, steps done, the epoch, or the metric's report count.")
+    length: Annotated[Amount, Field(gt=0)] | None = Field(None, description="The last position, if declared.")
+    serial: Count = Field(0, description="Counts the trial's reports, and goes back with it when it resumes.")
+
+
+class Write(Message):
+    token: Label
+    sequence: Count = Field(description="Rises with each write of an attempt; a repeat is applied once.")
+
+
+class Batch(Write):
+    """Renews the lease, and so is the heartbeat when it is empty."""
+
+    reports: list[Report] = Field([], max_length=MAX_REPORTS_PER_BATCH)
+    log: Annotated[str, Field(max_length=MAX_LOG_PER_BATCH), STORABLE] = ""
+    findings: list[Findings] = Field([], max_length=MAX_FINDINGS_PER_BATCH)
+    verdict_due: bool = False
+
+    @model_validator(mode="after")
+    def _limit_points(self) -> Self:
+        if sum(len(report.values) for report in self.reports) > MAX_POINTS_PER_BATCH:
+            raise ValueError(f"expected at most {MAX_POINTS_PER_BATCH:,} points; send them in several batches.")
+        return self
+
+
+class Verdict(Message):
+    state: Literal["pruned", "diverged"]
+    reason: str
+
+
+class Receipt(Message):
+    stop: Verdict | None
+
+
+class Outcome(Message):
+    state: Literal["completed", "pruned", "diverged", "nan", "oom", "hung", "crashed", "failed"]
+    reason: Sentence | None = None
+    diagnosis: Evidence | None = None
+    value: float | None = Field(None, description="The number that the training function returned.")
+    unread: list[Label] = Field([], max_length=1_000, description="The parameters that the code never looked at.")
+    at_setup: bool = Field(False, description="It failed on an import or a path, as any trial might on that worker.")
+
+
+class Finish(Write):
+    outcome: Outcome | None = Field(description="Null hands the trial back, to be run again.")
+    why: Sentence | None = Field(None, description="Why it is handed back, if not because the worker is stopping.")
+    bad_checkpoint: bool = Field(False, description="The one that it was given cannot be used.")
+    files: Manifest | None = Field(None, description="What is in `trial.dir`; null leaves what the server has.")
+    weights: StoredFile | None = None
+
+
+class NewCheckpoint(Message):
+    """Sent once its files are uploaded, and the reports before it are stored."""
+
+    token: Label
+    checkpoint: Checkpoint

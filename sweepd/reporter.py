@@ -1,0 +1,117 @@
+"""Numbers a trial's figures, sends them on, and obeys the order to stop."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from sweepd.errors import InputError, TrialStopped
+from sweepd.findings import Findings
+from sweepd.memory import MemoryLog
+from sweepd.protocol import MAX_METRIC_NAMES, Outcome, Report, Rules
+from sweepd.watch import Watch
+
+MEMORY_SECONDS = 30  # the longest gap in the memory curves of a trial that is making steps
+
+
+class Link(Protocol):
+    """A trial's line to its sweep."""
+
+    def send(self, report: Report, *, verdict_due: bool) -> None:
+        """Queue a report. When a verdict is due, wait a little for it."""
+
+    def tell(self, findings: Findings) -> None: ...
+
+    def beat(self) -> None:
+        """Say that the trial is making progress. Cheap enough for every batch."""
+
+    def stopped(self) -> Outcome | None:
+        """Why the trial must stop, if it must. Never waits."""
+
+    def stop(self, outcome: Outcome) -> None:
+        """The trial has found that it must stop. Its first outcome stands, but a later one may add the diagnosis."""
+
+
+class Reporter:
+    def __init__(self, rules: Rules, link: Link, memory: MemoryLog, *, is_resuming: bool) -> None:
+        self.rules = rules
+        self.link = link
+        self.position = 0.0
+        self.length: int | None = None
+        self.serial = 0
+        self._is_muted = is_resuming  # what comes before the loop was reported by the first attempt
+        self._memory = memory
+        self._memory_due = math.inf
+        self._watch = Watch(rules)
+        self._last_steps: dict[str, int] = {}
+        self._epoch_offset: int | None = None  # 1 if epochs are reported from 0; None if not at all
+
+    def declare_length(self, length: int) -> None:
+        if self.length is not None:
+            raise InputError("A trial has one `steps` or one `fit`; use `range` or `sweepd.fit` for the other.")
+        self.length, self.position = length, 0
+
+    def report(self, figures: Mapping[str, float], step: int | None) -> None:
+        if self.length is None:
+            self._advance_by(figures)
+        self.count_step("report")
+        self.record(figures, step, applies_nan_rule=True)
+
+    def record(self, figures: Mapping[str, float], step: int | None, *, applies_nan_rule: bool) -> None:
+        self.obey_stop()
+        if self._is_muted:
+            return
+        if len(self._last_steps) + sum(name not in self._last_steps for name in figures) > MAX_METRIC_NAMES:
+            raise InputError(f"A trial may report {MAX_METRIC_NAMES:,} names; keep the step out of the name.")
+        current = int(self.position) - 1 if self.length else 0
+        for name in figures:
+            self._last_steps[name] = max(current, self._last_steps.get(name, -1) + 1) if step is None else step
+        report = self._next_report({name: (self._last_steps[name], value) for name, value in figures.items()})
+        non_finite = self._watch.non_finite(report)
+        self.link.send(report, verdict_due=not non_finite and self._watch.verdict_due(report))
+        if non_finite and applies_nan_rule:
+            self.link.stop(non_finite)
+        self.obey_stop()
+
+    def count_step(self, kind: str) -> None:
+        """A sign of progress, and now and then a report of memory."""
+        self.link.beat()
+        if not self._is_muted and (self._memory.count(kind) or time.monotonic() > self._memory_due):
+            self._memory_due = time.monotonic() + MEMORY_SECONDS
+            values = {name: (self._memory.steps, value) for name, value in self._memory.figures().items()}
+            self.link.send(self._next_report(values), verdict_due=False)
+
+    def obey_stop(self) -> None:
+        if outcome := self.link.stopped():
+            raise TrialStopped(outcome.reason)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "position": self.position,
+            "length": self.length,
+            "serial": self.serial,
+            "last_steps": self._last_steps,
+            "watch": self._watch.state_dict(),
+            "steps": dict(self._memory.counts),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["length"] != self.length:
+            raise ValueError(f"the training was {state['length']:,} long, and is now {self.length:,}")
+        self.position, self.serial, self._last_steps = state["position"], state["serial"], state["last_steps"]
+        self._watch.load_state_dict(state["watch"])
+        self._memory.counts.update(state["steps"])
+        self._memory.steps = max(state["steps"].values(), default=0)
+        self._is_muted = False
+
+    def _next_report(self, values: dict[str, tuple[int, float]]) -> Report:
+        self.serial += 1
+        return Report(values=values, position=self.position, length=self.length, serial=self.serial - 1)
+
+    def _advance_by(self, figures: Mapping[str, float]) -> None:
+        if 0 <= figures.get("epoch", math.nan) < 1e30:
+            if self._epoch_offset is None:
+                self._epoch_offset = int(figures["epoch"] == 0)
+            self.position = figures["epoch"] + self._epoch_offset
+        elif self.rules.metric.name in figures and self._epoch_offset is None:
+            self.position += 1

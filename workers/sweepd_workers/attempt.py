@@ -1,0 +1,83 @@
+"""One attempt at a trial: fetch what it needs, run it, and deliver what it made."""
+
+import logging
+from dataclasses import dataclass
+
+from sweepd.connection import Connection
+from sweepd.errors import InputError, Unavailable
+from sweepd.protocol import Assignment, Finish, Outcome
+from sweepd.shutdown import Shutdown
+from sweepd.text import printable, shortened
+from sweepd_workers.channel import HandBack, Task
+from sweepd_workers.cores import CoreShare
+from sweepd_workers.courier import Courier
+from sweepd_workers.folders import Folders
+from sweepd_workers.health import Health
+from sweepd_workers.launcher import Launcher
+from sweepd_workers.relay import Relay
+from sweepd_workers.uplink import Uplink
+
+log = logging.getLogger(__name__)
+
+HAND_BACK_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Attempts:
+    connection: Connection
+    launcher: Launcher
+    folders: Folders
+    cores: CoreShare
+    health: Health
+    shutdown: Shutdown
+    grace: float
+
+    def run(self, assignment: Assignment) -> None:
+        label = f"Trial {assignment.number} of sweep {assignment.sweep}"
+        origin = f" from step {assignment.checkpoint.step:,}" if assignment.checkpoint else ""
+        log.info("%s has started%s.", label, origin)
+        uplink = Uplink(self.connection, assignment)
+        finish = _finish(assignment, HandBack())
+        try:
+            with self.folders.for_trial(assignment) as task:
+                finish = self._run(task, uplink)
+        except InputError as error:
+            finish = _finish(assignment, Outcome(state="failed", reason=shortened(str(error), 2_000), at_setup=True))
+        except Unavailable:  # the worker is stopping, and the server is away
+            pass
+        except OSError as error:  # this machine's fault, so the trial is left to another
+            finish = _finish(assignment, HandBack(why=self.health.note_error(error)))
+        finally:
+            uplink.finish(finish)
+            while not (uplink.wait(0.1) or self.shutdown.requested):
+                pass
+            uplink.wait(HAND_BACK_SECONDS)
+        self.folders.settle(assignment, has_result=finish.outcome is not None and not uplink.refusal)
+        log.info("%s %s", label, printable(_summary(finish, uplink.refusal)))
+
+    def _run(self, task: Task, uplink: Uplink) -> Finish:
+        courier = Courier(self.connection, task, uplink, self.shutdown)
+        ending: Outcome | HandBack | None = None
+        try:
+            if not (ending := courier.fetch_checkpoint()):
+                with self.launcher.launch(task, self.cores.threads()) as process:
+                    ending = Relay(process, task, uplink, courier, self.shutdown, self.grace).follow()
+                if isinstance(ending, Outcome) and (problem := self.health.check_after(ending)):
+                    ending = HandBack(why=problem)
+        finally:
+            courier.close(deliver=not isinstance(ending, Outcome))
+        finish = _finish(task.assignment, ending)
+        return courier.with_files(finish) if finish.outcome and not uplink.refusal else finish
+
+
+def _finish(assignment: Assignment, ending: Outcome | HandBack) -> Finish:
+    fields = {"outcome": ending} if isinstance(ending, Outcome) else {"outcome": None, **ending.model_dump()}
+    return Finish.model_validate({"token": assignment.token, "sequence": 0, **fields})
+
+
+def _summary(finish: Finish, refusal: str | None) -> str:
+    if refusal:
+        return f"was dropped. {refusal}"
+    if finish.outcome is None:
+        return f"was handed back{f': {finish.why}' if finish.why else '.'}"
+    return f"ended as {finish.outcome.state}: {finish.outcome.reason}" if finish.outcome.reason else "ran to its end."

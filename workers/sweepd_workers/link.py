@@ -1,0 +1,70 @@
+"""The trial's end of its line to the worker."""
+
+import math
+import select
+import time
+
+from sweepd.findings import Findings
+from sweepd.protocol import Outcome, Report
+from sweepd_workers.channel import FromTrial, HandBack, Lines, Snapshot, ToTrial
+
+VERDICT_SECONDS = 5  # then the trial goes on; a late verdict still stops it
+BEAT_SECONDS = 0.05
+
+
+class WorkerLink:
+    def __init__(self, lines: Lines) -> None:
+        self.must_suspend = False  # the worker is stopping
+        self.saving_refused: str | None = None  # why the worker wants no more checkpoints
+        self._can_save = False
+        self._lines = lines
+        self._asked = self._answered = 0
+        self._outcome: Outcome | None = None
+        self._last_beat = -math.inf
+
+    def send(self, report: Report, *, verdict_due: bool) -> None:
+        self._asked += verdict_due
+        self._lines.send(FromTrial(report=report, question=self._asked if verdict_due else None))
+        deadline = time.monotonic() + VERDICT_SECONDS
+        while verdict_due and not (self.stopped() or self._answered >= self._asked or self._lines.closed):
+            if not select.select([self._lines], [], [], max(deadline - time.monotonic(), 0))[0]:
+                return
+
+    def tell(self, findings: Findings) -> None:
+        self._lines.send(FromTrial(findings=findings))
+
+    def beat(self) -> None:
+        if (now := time.monotonic()) - self._last_beat > BEAT_SECONDS:
+            self._last_beat = now
+            self._lines.send(FromTrial())
+
+    def announce_saving(self, can_save: bool) -> None:
+        self._can_save = can_save
+        self._lines.send(FromTrial(can_save=can_save))
+
+    def offer(self, snapshot: Snapshot) -> None:
+        self._lines.send(FromTrial(snapshot=snapshot))
+
+    def stopped(self) -> Outcome | None:
+        for line in self._lines.receive() or ():
+            message = ToTrial.model_validate_json(line)
+            self._answered = max(self._answered, message.answers)
+            self.must_suspend |= message.suspend
+            self.saving_refused = self.saving_refused or message.no_saving
+            if message.stop:
+                self.stop(message.stop)
+        if self.must_suspend and not self._can_save:
+            self.hand_back(HandBack())
+        return self._outcome
+
+    def stop(self, outcome: Outcome) -> None:
+        """The first outcome stands, whatever the code does as it unwinds."""
+        if self._outcome is None or (outcome.diagnosis and outcome.state == self._outcome.state == "diverged"):
+            self._outcome = outcome
+            self._lines.send(FromTrial(outcome=outcome))
+
+    def hand_back(self, message: HandBack) -> None:
+        """Stop with no result: the trial is to run again."""
+        if self._outcome is None:
+            self._outcome = Outcome(state="failed", reason=message.why or "The worker is stopping.")
+            self._lines.send(FromTrial(hand_back=message))
