@@ -28,10 +28,10 @@ lint: install
 	$(BIN)/lint-imports
 
 test: install
-	$(PYTEST) -m 'not (deployment or frameworks)'
+	$(PYTEST) -m 'not (deployment or frameworks or slow)'
 
 test-all: lint test .venv/.frameworks
-	$(PYTEST) -m 'deployment or frameworks'
+	$(PYTEST) -m 'deployment or frameworks or slow'
 
 bench: .venv/.frameworks
 	$(BIN)/python benchmarks/training_loop.py

@@ -2,20 +2,21 @@
 
     python benchmarks/training_loop.py [--rounds N] [--only sweepd] [--task mlp]
 
-Every loop shuffles the same tensors and runs AdamW. A round runs each loop once, in a random order, so that
-a slow spell of the machine hits all alike; a ratio is the median over the rounds. The clock runs from the call to its
-return, so each loop's start-up counts.
+Every loop shuffles the same tensors and runs AdamW. A loop and its baseline run interleaved, taking turns every few
+batches, so that a slow spell of the machine hits both alike; a ratio is the median over the rounds. Each clock runs
+from the call to its return, so start-up counts.
 """
 
 import argparse
 import logging
 import os
-import random
 import statistics
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -31,6 +32,8 @@ import sweepd
 LR = 1e-3
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
+here = threading.local()
+
 
 @dataclass(frozen=True)
 class Task:
@@ -40,6 +43,7 @@ class Task:
     batch_size: int
     accumulation: int
     clip: float | None
+    batches_per_turn: int  # some 20 ms
 
 
 class Transformer(nn.Module):
@@ -62,13 +66,18 @@ def mlp():
 def make_task(name, accumulation, clip):
     if name == "mlp":
         x = torch.randn(400 * 32 * accumulation, 32)
-        return Task(mlp, x, x[:, :10].argmax(1), 32, accumulation, clip)
+        return Task(mlp, x, x[:, :10].argmax(1), 32, accumulation, clip, 50)
     tokens = torch.randint(256, (30 * 8, 64))
-    return Task(Transformer, tokens, (tokens + 1) % 256, 8, accumulation, clip)
+    return Task(Transformer, tokens, (tokens + 1) % 256, 8, accumulation, clip, 1)
+
+
+def score(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1].flatten())
 
 
 def loss(model, batch):
-    return F.cross_entropy(model(batch[0]), batch[1].flatten())
+    here.clock.count_batch()
+    return score(model, batch)
 
 
 def bare(model, task, **optimizer_options):
@@ -185,66 +194,99 @@ LOOPS = {
     "Lightning": with_lightning,
     "Trainer": with_trainer,
 }
+PEERS = ("Accelerate", "Lightning", "Trainer")
 ROWS = {
+    "The bare loop against itself": ("bare", "bare"),
     "`fit`": ("sweepd", "bare"),
     "`fit`, fused AdamW on both sides": ("sweepd", "bare, fused"),
     "`fit`, default AdamW on both sides": ("sweepd, unfused", "bare"),
-    **{peer: (peer, "bare") for peer in ("Accelerate", "Lightning", "Trainer")},
+    **{peer: (peer, "bare") for peer in PEERS},
 }
 
 
-def timed(loop, task):
-    torch.manual_seed(0)
-    model = task.build()
+class Clock:
+    """Times one of two threads, of which only one runs at a time."""
+
+    def __init__(self, batches_per_turn):
+        self.seconds, self.is_done, self.rival = 0.0, False, None
+        self.turn = threading.Semaphore(0)
+        self._batches, self._batches_per_turn = 0, batches_per_turn
+
+    def start(self):
+        self.turn.acquire()
+        self.seconds -= time.perf_counter()
+
+    def stop(self):
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        self.seconds += time.perf_counter()
+        self.rival.turn.release()
+
+    def count_batch(self):
+        self._batches += 1
+        if self._batches % self._batches_per_turn == 0 and not self.rival.is_done:
+            self.stop()
+            self.start()
+
+
+def train(name, model, task, clock):
+    here.clock = clock
+    clock.start()
+    try:
+        LOOPS[name](model, task)
+    finally:
+        clock.is_done = True
+        clock.stop()
+
+
+def duel(names, task, threads, first):
+    """The seconds that each of two loops takes."""
+    models, clocks = [task.build().to(DEVICE) for _ in names], [Clock(task.batches_per_turn) for _ in names]
+    clocks[0].rival, clocks[1].rival = reversed(clocks)
     sample = task.x[:64].to(DEVICE), task.y[:64].to(DEVICE)
-    before = loss(model.to(DEVICE), sample).item()
-    started = time.perf_counter()
-    loop(model, task)
-    after = loss(model.to(DEVICE), sample).item()  # which also waits for a GPU
-    seconds = time.perf_counter() - started
-    if not after < before:
-        raise SystemExit(f"{loop} did not train: its loss went from {before} to {after}.")
-    return seconds
+    before = [score(model, sample).item() for model in models]
+    runs = [threads.submit(train, *each) for each in zip(names, models, [task, task], clocks, strict=True)]
+    clocks[first].turn.release()
+    for name, model, run, start in zip(names, models, runs, before, strict=True):
+        run.result()
+        if not score(model, sample).item() < start:
+            raise SystemExit(f"{name} did not train.")
+    return [clock.seconds for clock in clocks]
 
 
-def measure(task, loops, rounds):
-    times = {name: [] for name in loops}
-    for _ in range(rounds + 1):
-        for name in random.sample(loops, len(loops)):
-            times[name].append(timed(LOOPS[name], task))
-    return {name: seconds[1:] for name, seconds in times.items()}  # the first round imports and warms up
+def measure(names, task, rounds):
+    with ThreadPoolExecutor(2) as threads:
+        return [duel(names, task, threads, turn % 2) for turn in range(rounds + 1)][1:]  # the first warms up
 
 
-def ratio(times, name, base):
-    low, middle, high = statistics.quantiles([a / b for a, b in zip(times[name], times[base], strict=True)], n=4)
+def ratio(times):
+    low, middle, high = statistics.quantiles([own / base for own, base in times], n=4)
     return f"{middle:.2f} ({low:.2f} to {high:.2f})"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", choices=["sweepd"], help="leave out the peers")
     parser.add_argument("--task", choices=["mlp", "transformer"])
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    random.seed(0)
+    torch.manual_seed(0)
     torch.set_num_threads(1)
-    loops = [name for name in LOOPS if not options.only or name.startswith(("bare", "sweepd"))]
+    if hasattr(os, "sched_setaffinity"):  # cores differ in speed, too
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     tasks = {
         label: make_task(name, accumulation, clip)
         for label, (name, accumulation, clip) in TASKS.items()
         if options.task in (None, name)
     }
-    results = [measure(task, loops, options.rounds) for task in tasks.values()]
 
     print(f"On {DEVICE}, torch {torch.__version__}; medians of {options.rounds} rounds, with their quartiles.\n")
     print(f"| | {' | '.join(tasks)} |\n|---{'|---' * len(tasks)}|")
-    updates = [len(task.x) / task.batch_size / task.accumulation for task in tasks.values()]
-    bare_times = (statistics.median(times["bare"]) / count for times, count in zip(results, updates, strict=True))
-    print(f"| Bare loop, ms per update | {' | '.join(f'{seconds * 1e3:.2f}' for seconds in bare_times)} |")
-    for label, (name, base) in ROWS.items():
-        if name in loops:
-            print(f"| {label} | {' | '.join(ratio(times, name, base) for times in results)} |")
+    for label, names in ROWS.items():
+        if not options.only or label not in PEERS:
+            cells = (ratio(measure(names, task, options.rounds)) for task in tasks.values())
+            print(f"| {label} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def _binaries():
 
 @contextlib.contextmanager
 def running_postgres():
-    """Yields a function that makes an empty database and returns its URL."""
+    """Yields a function that makes an empty database and returns its URL. Its `restart` crashes the server."""
     binaries = _binaries()
     with tempfile.TemporaryDirectory(prefix="sweepd-pg-") as folder:
         user = {}
@@ -40,7 +40,9 @@ def running_postgres():
 
         control("initdb", "--username=sweepd", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync")
         options = f"-c listen_addresses= -c unix_socket_directories={folder} -c fsync=off"
-        control("pg_ctl", "start", "--wait", "--log", f"{folder}/log", "--options", options)
+        started = "--wait", "--log", f"{folder}/log", "--options", options
+        control("pg_ctl", "start", *started)
+        new_database.restart = lambda: control("pg_ctl", "restart", "--mode=immediate", *started)
         try:
             yield new_database
         finally:

@@ -37,6 +37,9 @@ def test_the_stored_form_spells_out_every_default(load, tmp_path):
         "seed": 0,
         "code": str(tmp_path / "project"),
         "data": {},
+        "resources": {"host_memory": None},
+        "stall_timeout": "auto",
+        "checkpoints": {"keep": 3, "max_size": 20 * 10**9, "every": "auto"},
         "env": {},
     }
 
@@ -289,3 +292,25 @@ def test_any_parameter_is_refused_or_survives_being_stored(parameter):
         return
     stored = json.dumps(spec.stored(), allow_nan=False)
     assert json.dumps(SweepSpec.model_validate(json.loads(stored)).stored()) == stored
+
+
+def test_times_and_sizes_are_read_with_their_units(load):
+    written = "stall_timeout: 1.5m\nresources: {host_memory: 2 GiB}\ncheckpoints: {max_size: 500mb, every: 30}"
+    stored = load(MINIMAL + written).spec.stored()
+    assert (stored["stall_timeout"], stored["resources"]["host_memory"]) == (90, 2**31)
+    assert stored["checkpoints"] == {"keep": 3, "max_size": 500 * 10**6, "every": 30}
+    assert load(MINIMAL + "stall_timeout: null").spec.stall_timeout is None
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("stall_timeout: soon", "a time such as `90s`"),
+        ("stall_timeout: [1]", "a time such as `90s`"),
+        ("resources: {host_memory: 16}", "such as `500MB` or `16GB`"),
+        ("checkpoints: {max_size: 2 parsecs}", "a size of up to 200GB"),
+    ],
+)
+def test_a_time_or_a_size_that_cannot_be_read_is_shown_an_example(load, line, words):
+    with pytest.raises(SpecError, match=words):
+        load(MINIMAL + line)

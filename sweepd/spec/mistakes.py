@@ -55,7 +55,7 @@ def _message(error: Mapping[str, Any]) -> str:
 
 def got(value: object) -> str:
     if isinstance(value, str):
-        return f"got `{shortened(value, 60)}`"
+        return f"got `{storable(shortened(value, 60))}`"
     if isinstance(value, bool) or value is None:
         return f"got {json.dumps(value)}"
     return f"got {reprlib.repr(value)}"

@@ -1,5 +1,6 @@
 """Follows a trial's process to its end, passing its reports up and the server's verdicts down."""
 
+import logging
 import math
 import os
 import select
@@ -19,6 +20,8 @@ from sweepd_workers.outcomes import diagnosed, outcome_of_child, outcome_of_exit
 from sweepd_workers.output import Output
 from sweepd_workers.stalls import STACK_SIGNAL, StallWatch
 from sweepd_workers.uplink import Uplink
+
+log = logging.getLogger(__name__)
 
 UNWIND_SECONDS = 30  # for `finally` blocks and exit handlers, once a trial has its outcome
 ABANDON_SECONDS = 2  # the same, for one whose result is no longer wanted
@@ -149,6 +152,8 @@ class Relay:
             self._courier.refusal = None
         if (self._shutdown.requested or self._uplink.refusal) and not self._is_suspending:
             self._is_suspending = True
+            if not self._uplink.refusal:
+                log.info("Stopping, once the trial has been handed back. A second signal stops at once.")
             saves = self._can_save and not self._uplink.refusal
             self._deadline = min(self._deadline, now + (self._grace if saves else ABANDON_SECONDS))
             refusal = self._uplink.refusal

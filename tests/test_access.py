@@ -1,0 +1,271 @@
+"""Roles, limits, and input that no honest client sends."""
+
+import hashlib
+import io
+import json
+import re
+import zipfile
+
+import pytest
+import schemathesis
+from fastapi.testclient import TestClient
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
+from sqlalchemy import text
+
+from sweepd_api.app import create_app
+from sweepd_api.queue import writes
+
+SWEEP = {"run": "m:f", "parameters": {"x": [1, 2, 3, 4, 5]}, "env": {"KEY": "hunter2"}}
+ROLES = ["admin", "submitter", "worker", "viewer"]
+ADMIN = {"Authorization": "Bearer secret"}
+# The first pattern that matches a route gives who may call it, beside admins.
+ALLOWED = {
+    r"\w+ /api/v1/tokens|delete ": set(),
+    r"\w+ /api/v1/worker/": {"worker"},
+    r"get /api/v1/code": {"submitter", "worker"},
+    r"post ": {"submitter"},
+    r"get ": {"submitter", "viewer", "cookie"},
+}
+
+
+@pytest.fixture
+def app(store, files):
+    return create_app(store, files, "secret")
+
+
+@pytest.fixture
+def api(app):
+    with TestClient(app, base_url="http://localhost/api/v1", headers=ADMIN) as client:
+        yield client
+
+
+def stranger(app, token=None):
+    return TestClient(app, base_url="http://localhost", headers={"Authorization": f"Bearer {token}"} if token else None)
+
+
+def new_token(api, role, name=None):
+    return api.post("/tokens", json={"name": name or role, "role": role}).json()["token"]
+
+
+def start_trial(api):
+    sweep = api.post("/sweeps", json=SWEEP).json()["id"]
+    return sweep, api.post("/worker/claim", json={"id": sweep, "worker": "w", "sweep": sweep}).json()["assignment"][
+        "token"
+    ]
+
+
+def strict(response):
+    assert response.status_code < 500, response.text
+    if response.headers.get("content-type") == "application/json" and response.content:
+        return json.loads(response.content.decode(), parse_constant=pytest.fail)
+    return None
+
+
+def test_every_route_lets_in_just_its_roles(app, api):
+    callers = {role: stranger(app, new_token(api, role)) for role in ROLES}
+    callers |= {"cookie": stranger(app), "nobody": stranger(app), "forger": stranger(app, "sweepd_guess")}
+    callers["cookie"].get("/", params={"token": "secret"})
+    paths = callers["nobody"].get("/openapi.json").json()["paths"]
+    routes = [(method, path) for path in paths for method in paths[path] if path != "/healthz"]
+    assert len(routes) >= 32
+    for method, path in routes:
+        allowed = next(roles for pattern, roles in ALLOWED.items() if re.match(pattern, f"{method} {path}"))
+        for name, caller in callers.items():
+            status = caller.request(method, re.sub(r"{\w+}", "0", path)).status_code
+            expected = None if name in {"admin", *allowed} else 403 if name in ROLES else 401
+            assert (status if status in (401, 403) else None, status < 500) == (expected, True), (name, method, path)
+
+
+def test_a_token_is_stored_hashed_and_ends_with_its_browsers_when_revoked(app, api, store):
+    token = new_token(api, "viewer", "a/b c")
+    with store.read() as tx:
+        assert token not in str(tx._connection.execute(text("SELECT * FROM tokens")).all())
+    assert token not in api.get("/tokens").text
+    assert api.post("/tokens", json={"name": "a/b c", "role": "admin"}).status_code == 409
+    holder, browser, workers_browser = stranger(app, token), stranger(app), stranger(app)
+    browser.get("/", params={"token": token})
+    workers_browser.get("/", params={"token": new_token(api, "worker")})
+    assert [each.get("/api/v1/sweeps").status_code for each in (holder, browser, workers_browser)] == [200, 200, 401]
+    assert api.delete("/tokens/a%2Fb%20c").status_code == 204
+    assert [each.get("/api/v1/sweeps").status_code for each in (holder, browser)] == [401, 401]
+
+
+def test_env_values_are_hidden_from_viewers(app, api):
+    sweep = api.post("/sweeps", json=SWEEP).json()["id"]
+    for role, sees in [("viewer", False), ("submitter", True)]:
+        reader = stranger(app, new_token(api, role))
+        assert ["hunter2" in reader.get(f"/api/v1/sweeps{path}").text for path in ("", f"/{sweep}")] == [sees] * 2
+
+
+def test_a_repeated_submit_makes_one_sweep(api):
+    ids = [api.post("/sweeps", json=SWEEP, headers={"Idempotency-Key": key}).json()["id"] for key in "aab"]
+    assert (ids[0] == ids[1] != ids[2], len(api.get("/sweeps").json()["items"])) == (True, 2)
+
+
+def test_an_upload_is_verified_and_a_download_cannot_run_in_a_browser(api):
+    sweep, token = start_trial(api)
+    page = b"<script>alert(1)</script>"
+    file = {"id": hashlib.sha256(page).hexdigest(), "size": len(page)}
+    statuses = [
+        api.put(f"/worker/files/{file['id']}", content=content, headers={"Sweepd-Attempt": attempt}).status_code
+        for content, attempt in [(page[:-1], token), (page, "stale"), (page, token)]
+    ]
+    for name in ("../page.html", "/page.html", "page.html"):
+        finish = {"token": token, "sequence": 1, "outcome": {"state": "completed", "value": 1}, "files": {name: file}}
+        statuses.append(api.post("/worker/finish", json=finish).status_code)
+    assert statuses == [422, 409, 204, 422, 422, 204]
+    fetched = api.get(f"/sweeps/{sweep}/trials/0/files/{file['id']}")
+    assert (fetched.content, fetched.headers["content-disposition"].startswith("attachment")) == (page, True)
+
+
+def test_prometheus_gets_the_counts_and_the_timings(app, api):
+    start_trial(api)
+    families = text_string_to_metric_families(stranger(app, "secret").get("/metrics").text)
+    figures = {(sample.name, *sample.labels.values()): sample.value for each in families for sample in each.samples}
+    assert [figures["sweepd_trials", state] for state in ("running", "nan")] == [1, 0]
+    assert (figures["sweepd_workers", "busy"], figures["sweepd_request_seconds_count", "claim_trial", "200"]) == (1, 1)
+
+
+def archive(members):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as opened:
+        for name, size in members.items():
+            opened.writestr(name, bytes(size))
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_past_each_limit_comes_a_clear_refusal(api):
+    _, token = start_trial(api)
+
+    def batch(names, reports=1, **fields):
+        values = {f"m{number}": [0, 0] for number in range(names)}
+        return json.dumps(
+            {"token": token, "sequence": 1, "reports": [{"values": values, "position": 0}] * reports, **fields}
+        )
+
+    grid = {name: list(range(101)) for name in "abc"}
+    for path, body, status, words in [
+        ("/sweeps", " " * 4_000_001, 413, ""),
+        ("/sweeps", "[" * 100_000, 400, "pars"),
+        (
+            "/sweeps",
+            json.dumps({**SWEEP, "parameters": {"x": {"value": json.loads("[" * 20 + "]" * 20)}}}),
+            422,
+            "16 levels",
+        ),
+        ("/sweeps", json.dumps({**SWEEP, "parameters": {f"p{n}": 1 for n in range(201)}}), 422, "1 to 200"),
+        ("/sweeps", json.dumps({**SWEEP, "parameters": grid, "search": "grid"}), 422, "1,000,000 cells"),
+        ("/sweeps", json.dumps({**SWEEP, "checkpoints": {"max_size": "1TB"}}), 422, "up to 200GB"),
+        ("/worker/report", batch(1_001), 422, "1,000 names"),
+        ("/worker/report", batch(100, 201), 422, "20,000 points"),
+        ("/worker/report", batch(0, log="x" * 250_001), 422, "250000"),
+        ("/worker/report", " " * 16_000_001, 413, ""),
+        ("/code", archive({"train.py": 1, "corpus/all.txt": 120 * 10**6}), 413, "corpus/all.txt (120 MB)"),
+        ("/code", archive({str(number): 0 for number in range(20_002)}), 413, "`data`"),
+    ]:
+        response = api.post(path, content=body, headers={"Content-Type": "application/json"})
+        assert (response.status_code, words in response.text, len(response.text) < 20_000) == (status, True, True), (
+            words
+        )
+    too_large = {"Sweepd-Attempt": token, "Content-Length": str(201 * 10**9)}
+    assert api.put(f"/worker/files/{'0' * 64}", headers=too_large).status_code == 413
+
+
+def test_the_server_bounds_a_log_whatever_the_worker_sends(api, monkeypatch):
+    monkeypatch.setattr(writes, "MAX_LOG_CHARACTERS", 100)
+    sweep, token = start_trial(api)
+    for sequence in range(1, 9):
+        api.post("/worker/report", json={"token": token, "sequence": sequence, "log": "x" * 60})
+    log = "".join(api.get(f"/sweeps/{sweep}/trials/0/log").json()["items"])
+    assert log == "x" * 120 + "\n[sweepd] The log is full, so the rest is left out.\n"
+
+
+def spoiled(document, poison):
+    """`document`, once for each of its keys and values, with that one replaced."""
+    yield poison
+    items = (
+        document.items() if isinstance(document, dict) else enumerate(document) if isinstance(document, list) else ()
+    )
+    for key, value in items:
+        for changed in spoiled(value, poison):
+            copy = document.copy()
+            copy[key] = changed
+            yield copy
+        if isinstance(key, str) and isinstance(poison, str):
+            yield {poison if name == key else name: each for name, each in document.items()}
+
+
+@pytest.mark.parametrize("poison", [float("nan"), float("-inf"), "a\0", "\ud800", 2**70], ids=ascii)
+def test_no_field_of_any_request_breaks_the_server(api, poison):
+    note = {"kind": "k", "message": "m", "evidence": {"e": [1]}}
+    layers = {"update": 1, "grad_norm": {"l": 1}, "update_ratio": {"l": 1}}
+    findings = {"notes": [note], "split": {"batch_size": 1, "accumulation_steps": 1}, "layers": layers}
+    report = {"values": {"val_loss": [0, 1]}, "position": 1, "length": 9, "serial": 0}
+    empty = {"id": hashlib.sha256().hexdigest(), "size": 0}
+    outcome = {"state": "failed", "reason": "r", "value": 1, "unread": ["x"], "diagnosis": {"cause": "c"}}
+    parameters = {"a": {"min": 1, "max": 9, "step": 1}, "b": ["x", 1], "c": {"value": {"k": [1]}}}
+    limits = {"stall_timeout": "1m", "resources": {"host_memory": "1GB"}, "checkpoints": {"keep": 1, "every": 1}}
+    requests = {
+        "/sweeps": {**SWEEP, "name": "n", "metric": "m", "parameters": parameters, "data": {"d": "/d"}, **limits},
+        "/tokens": {"name": "n", "role": "viewer"},
+        "/worker/presence": {"worker": "w", "sweep": None, "problem": "p"},
+        "/worker/claim": {"id": "c", "worker": "w", "sweep": None},
+        "/worker/report": {"sequence": 1, "reports": [report], "log": "l", "findings": [findings], "verdict_due": True},
+        "/worker/checkpoint": {"checkpoint": {"step": 1, "serial": 1, "state": empty, "files": {"f": empty}}},
+        "/worker/finish": {"sequence": 1, "outcome": outcome, "why": "w", "files": {"f": empty}, "weights": empty},
+    }
+    sweep = token = None
+    for path, request in requests.items():
+        for body in spoiled(request, poison):
+            if token is None:
+                sweep, token = start_trial(api)
+                api.put(f"/worker/files/{empty['id']}", headers={"Sweepd-Attempt": token})
+            needs_token = isinstance(body, dict) and path in ("/worker/report", "/worker/checkpoint", "/worker/finish")
+            content = json.dumps({"token": token, **body} if needs_token else body)
+            response = api.post(path, content=content, headers={"Content-Type": "application/json"})
+            strict(response)
+            if response.is_success and needs_token:
+                token = None
+                for view in (
+                    "",
+                    "/events",
+                    "/trials",
+                    "/trials/0/layers",
+                    "/trials/0/files",
+                    "/curves?name=val_loss&trial=0",
+                ):
+                    assert strict(api.get(f"/sweeps/{sweep}{view}")) is not None
+    for view in ("/sweeps", "/workers", "/tokens"):
+        assert "items" in strict(api.get(view))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1_200)
+def test_schemathesis_finds_no_server_error(app, api):
+    operations = [each.ok() for each in schemathesis.openapi.from_dict(app.openapi()).get_all_operations()]
+    assert len(operations) >= 32
+    for operation in operations:
+        sweep, token = start_trial(api)
+        modes = st.one_of(operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode)
+
+        @settings(max_examples=40, suppress_health_check=list(HealthCheck))
+        @given(case=modes, is_real=st.booleans())
+        def check(case, is_real, sweep=sweep, token=token):
+            if is_real:  # or nearly every request would end at a 404
+                case.path_parameters = {**case.path_parameters, "sweep_id": sweep, "number": 0}
+                if isinstance(case.body, dict) and "token" in case.body:
+                    case.body["token"] = token
+            request = case.as_transport_kwargs(base_url="http://localhost")
+            request["content"] = request.pop("data", None)
+            request.pop("cookies", None)
+            request["headers"] = {
+                name: str(value).encode("latin-1", "replace")
+                for name, value in request["headers"].items()
+                if name.lower() != "authorization"
+            }
+            strict(api.request(**request))
+
+        check()

@@ -1,0 +1,227 @@
+"""A training that is saved and carried on, in another process's stead, ends with the bits of an undisturbed one."""
+
+import errno
+import gc
+import random
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from support import assignment
+from sweepd import Trial, TrialStopped
+from sweepd.memory import MemoryLog
+from sweepd.protocol import Checkpoint, Report, StoredFile
+from sweepd_workers import backlog, saver
+from sweepd_workers.channel import Task
+from sweepd_workers.link import WorkerLink
+from sweepd_workers.outputs import list_outputs
+from test_fit_data import Augmented, Stream
+from training import assert_same_weights, limited, mse, network, samples
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+class Attempt:
+    """A trial with the worker's real saver, and a line that only records."""
+
+    def __init__(self, folder, after=None, stop_at=None, **fields):
+        self.messages, self.stop_at, self.calls = [], stop_at, 0
+        folders = {name: folder / name for name in ("working_folder", "output_folder", "final_folder", "staging")}
+        for each in folders.values():
+            each.mkdir(parents=True)
+        if after:
+            snapshot = after.told("snapshot")[-1]
+            shutil.copy(snapshot.folder / "state", folder / "staging/resumed")
+            state = StoredFile(id="0" * 64, size=0)
+            fields["checkpoint"] = Checkpoint(step=snapshot.step, serial=snapshot.serial, state=state)
+        self.task = Task(assignment=assignment(**fields), left_out=[], **folders)
+        self.link = WorkerLink(self)
+        self.saver = saver.CheckpointSaver(self.task, self.link)
+        self.trial = Trial(
+            self.task.assignment, self.link, torch.device("cpu"), folder / "output_folder", MemoryLog(), self.saver
+        )
+
+    closed = True
+
+    def send(self, message):
+        self.messages.append(message)
+
+    def receive(self):
+        return None
+
+    def tick(self):
+        self.calls += 1
+        self.link.must_suspend |= self.calls == self.stop_at
+
+    def told(self, what):
+        return [getattr(message, what) for message in self.messages if getattr(message, what)]
+
+    def points(self):
+        return [
+            (report.position, report.values) for report in self.told("report") if "host_memory_mib" not in report.values
+        ]
+
+    def notes(self):
+        return {note.kind: note.message for findings in self.told("findings") for note in findings.notes}
+
+
+def in_pieces(folder, train, stops):
+    """Returns what `train` gave at last, and the points of all attempts."""
+    attempt, points = None, []
+    for number, stop_at in enumerate(stops):
+        attempt = Attempt(folder / str(number), attempt, stop_at)
+        with pytest.raises(TrialStopped):
+            train(attempt)
+        gc.freeze()
+        points += attempt.points()
+    attempt = Attempt(folder / "last", attempt)
+    return train(attempt), points + attempt.points()
+
+
+FITS = {
+    "tensors": lambda: {"data": samples(22), "schedule": "cosine", "warmup": 3, "clip_norm": 0.5},
+    "workers": lambda: {"data": Augmented(), "num_workers": 1, "optimizer": "lars"},
+    "stream": lambda: {"data": Stream(Augmented()), "optimizer": torch.optim.RMSprop},
+    "own generator": lambda: {
+        "data": DataLoader(Augmented(), shuffle=True, generator=torch.Generator().manual_seed(1))
+    },
+    "plateau": lambda: {"data": samples(22), "schedule": "plateau", "validate_every": 1, "lr": 0.3},
+    "cut": lambda: {"data": samples(22), "most": 2, "split_on_oom": True},
+    "fp16": lambda: {"data": samples(22), "precision": "fp16", "max_steps": 200, "epochs": 1},
+}
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_fit_carries_on_exactly(tmp_path, name):
+    def train(attempt):
+        options = {"epochs": 4, "batch_size": 4, "accumulation_steps": 2, "val_data": samples(2), **FITS[name]()}
+        model, scored = network(nn.BatchNorm1d(5), nn.Dropout(0.2)), limited(mse, options.pop("most", 99))
+
+        def loss(model, batch):
+            attempt.tick()
+            return scored(model, batch)
+
+        return model, attempt.trial.fit(model, loss=loss, **options)
+
+    (model, history), points = in_pieces(tmp_path / "whole", train, [])
+    (resumed, resumed_history), resumed_points = in_pieces(tmp_path / "cut", train, [1, 3, 7, 2])
+    assert_same_weights(resumed, model, 0)
+    assert (resumed_history, resumed_history.split, resumed_points) == (history, history.split, points)
+
+
+def own_loop(attempt, keeps_scheduler=True):
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    model, trial, tally = network(nn.Dropout(0.2)), attempt.trial, {"drawn": [], "first": True}
+    optimizer = torch.optim.Adam(model.parameters())
+    warm = torch.optim.lr_scheduler.LinearLR(optimizer)
+    scheduler = torch.optim.lr_scheduler.ChainedScheduler([warm, torch.optim.lr_scheduler.StepLR(optimizer, 2)])
+    trial.report(baseline=1)
+    for _ in trial.steps(9, keep=[{"model": model}, optimizer, tally, *[scheduler] * keeps_scheduler]):
+        attempt.tick()
+        tally.pop("first", None)
+        tally["drawn"].append(random.random() + np.random.rand())
+        loss = mse(model, samples(4)) * tally["drawn"][-1]
+        loss.backward(), optimizer.step(), optimizer.zero_grad(), scheduler.step()
+        trial.report(loss=loss)
+        trial.report(loss=loss)
+    return model, tally
+
+
+def test_steps_restores_what_is_kept_and_the_generators(tmp_path):
+    (model, tally), points = in_pieces(tmp_path / "whole", own_loop, [])
+    gc.freeze()
+    (resumed, resumed_tally), resumed_points = in_pieces(tmp_path / "cut", own_loop, [1, 4])
+    assert_same_weights(resumed, model, 0)
+    assert (resumed_tally, resumed_points) == (tally, points)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_heap():
+    """As in a trial's own process."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def test_it_saves_at_rungs_unless_a_scheduler_is_missing_from_keep(tmp_path):
+    whole, lacking = (Attempt(tmp_path / name, rungs=[1 / 9, 1 / 3], checkpoints={"every": None}) for name in "ab")
+    own_loop(whole)
+    own_loop(lacking, keeps_scheduler=False)
+    assert ([each.step for each in whole.told("snapshot")], whole.notes()) == ([1, 3], {})
+    assert (lacking.told("snapshot"), "ChainedScheduler" in lacking.notes()["pausing_off"]) == ([], True)
+
+
+def test_it_saves_by_time_more_rarely_as_it_goes(tmp_path, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(saver.time, "monotonic", lambda: now[0])
+    attempt = Attempt(tmp_path)
+    for step in attempt.trial.steps(400, keep=[{}]):
+        now[0] = (step + 1) * 30
+    gaps = np.diff([0, *(each.step * 30 for each in attempt.told("snapshot"))])
+    assert (gaps[0], gaps[-1], list(gaps)) == (30, 600, sorted(gaps))
+
+
+@pytest.mark.parametrize(
+    ("trouble", "kind", "words", "saved"),
+    [
+        (torch.ones(10**6), "pausing_off", "more than `checkpoints.max_size`", [1]),
+        (OSError(errno.ENOSPC, "full"), "pausing_off", "no room", [1]),
+        (None, "checkpoint_failed", "at step 2 failed, so any earlier one stands", [1, 3]),
+    ],
+)
+def test_a_save_that_fails_says_so_and_the_trial_trains_on(tmp_path, trouble, kind, words, saved):
+    class Troubled:
+        def __reduce__(self):
+            raise trouble if isinstance(trouble, OSError) else TypeError("cannot pickle")
+
+    attempt, state = Attempt(tmp_path, rungs=[0.25, 0.5, 0.75], checkpoints={"max_size": "1MB"}), {}
+    for step in attempt.trial.steps(4, keep=[state]):
+        state["x"] = None if step != 1 else trouble if isinstance(trouble, torch.Tensor) else Troubled()
+    assert ([each.step for each in attempt.told("snapshot")], words in attempt.notes()[kind]) == (saved, True)
+    assert not (tmp_path / "staging/2").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "count", "words"),
+    [(b"junk", 9, "cannot be loaded"), ({"format": 2}, 9, "newer sweepd"), (None, 8, "was 9 long, and is now 8")],
+)
+def test_a_checkpoint_that_cannot_be_loaded_hands_the_trial_back(tmp_path, content, count, words):
+    first = Attempt(tmp_path / "a", rungs=[0.5])
+    list(first.trial.steps(9, keep=[{}]))
+    second = Attempt(tmp_path / "b", first)
+    if content:
+        path = second.task.resumed_state
+        path.write_bytes(content) if isinstance(content, bytes) else torch.save(content, path)
+    with pytest.raises(TrialStopped, match=words):
+        next(second.trial.steps(count, keep=[{}]))
+    assert second.told("hand_back")[0].bad_checkpoint
+
+
+def test_a_checkpoint_holds_trial_dir_as_it_stood_and_nothing_from_outside(tmp_path):
+    attempt = Attempt(tmp_path / "a", rungs=[1 / 3, 2 / 3])
+    folder = attempt.trial.dir
+    (tmp_path / "secret").write_text("")
+    (folder / "outside").symlink_to(tmp_path / "secret")
+    (folder / "latest").symlink_to("log")
+    for step in attempt.trial.steps(3, keep=[{}]):
+        (folder / "log").write_text(str(step))
+    copies = [list_outputs(each.folder / "files").files for each in attempt.told("snapshot")]
+    assert [{name: path.read_text() for name, path in files.items()} for files in copies] == [
+        {"latest": step, "log": step} for step in "01"
+    ]
+
+
+def test_waiting_reports_are_bounded_and_the_metric_is_thinned_last(monkeypatch):
+    monkeypatch.setattr(backlog, "MAX_WAITING_POINTS", 1_000)
+    waiting = backlog.Backlog("val_loss")
+    for serial in range(20_000):
+        waiting.add(Report(values={"loss" if serial % 100 else "val_loss": (0, 0)}, position=0, serial=serial))
+        assert len(waiting) <= 1_000
+    serials = [report.serial for report in waiting.take_batch()]
+    assert (serials == sorted(serials), serials[-1], {*range(0, 20_000, 100)} <= {*serials}) == (True, 19_999, True)
