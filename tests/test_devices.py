@@ -79,9 +79,8 @@ def test_a_trial_sees_only_its_gpu_whether_forked_or_spawned(tmp_path, monkeypat
             print(os.environ["CUDA_VISIBLE_DEVICES"], trial.device, sys.modules["__main__"].__spec__.name)
     """
     folder = write(tmp_path, {"train.py": code})
-    task = Task(
-        assignment=assignment(run="train.py:train", code="0"), working_folder=folder, output_folder=folder, left_out=[]
-    )
+    folders = dict.fromkeys(["working_folder", "output_folder", "final_folder", "staging"], folder)
+    task = Task(assignment=assignment(run="train.py:train", code="0"), left_out=[], **folders)
     monkeypatch.setattr(Launcher, "_probe", lambda self, answers=iter(problems): next(answers))  # noqa: B008
     with contextlib.closing(Launcher(Gpu(2, "GPU-222-fake", "Card 2"))) as launcher:
         launcher.prove_gpu()

@@ -1,6 +1,7 @@
 """`sweepd run`, from its first line to its last process."""
 
 import contextlib
+import itertools
 import os
 import pty
 import re
@@ -76,18 +77,22 @@ def test_on_a_terminal_it_draws_a_live_table(machine, tmp_path):
     assert "Warning: `unused` is swept, but no completed trial has read it" in text
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "KILL"])
-def test_an_interrupted_run_leaves_no_process_and_can_be_resumed(machine, tmp_path, number):
+@pytest.mark.parametrize("how", ["Ctrl-C", "KILL", "power cut"])
+def test_an_interrupted_run_leaves_no_process_and_can_be_resumed(machine, tmp_path, how):
     journal = tmp_path / "journal"
     file = write_sweep(tmp_path / "code", HALTS_AT_TWO, parameters={"x": [4, 3, 2, 1]}, env={"JOURNAL": str(journal)})
     run = machine.start("run", file, start_new_session=True)
     eventually((tmp_path / "journal.halted").exists)
     family = run.family()
     assert "Another `sweepd run` is working" in machine.run("run", file, "--resume", status=2).stderr
-    os.killpg(run.pid, number)  # as a terminal does
+    if how == "power cut":
+        for number, pid in itertools.product([signal.SIGSTOP, signal.SIGKILL], family):
+            os.kill(pid, number)
+    else:
+        os.killpg(run.pid, signal.SIGINT if how == "Ctrl-C" else signal.SIGKILL)  # as a terminal does
     run.wait(60)
     assert len(family) == 7
-    if number == signal.SIGINT:
+    if how == "Ctrl-C":
         assert (run.returncode, any(map(is_alive, family))) == (130, False)
         assert f"run {file} --resume" in run.output
         assert "Traceback" not in run.output
@@ -132,3 +137,15 @@ def test_when_its_workers_cannot_work_the_run_says_so_and_pauses(machine, tmp_pa
     )
     assert re.search(r"(?s)libtorch is missing.*cannot load torch.*--resume", done.stderr)
     assert "is paused" in done.stdout
+
+
+def test_broken_code_exits_with_1_and_a_resume_takes_the_correction(machine, tmp_path):
+    keys = {"parameters": {"x": [6, 5, 4, 3, 2, 1]}}
+    done = machine.run("run", write_sweep(tmp_path, "import no_such_package", **keys), status=1)
+    assert "paused itself" in done.stdout
+    assert "once the code is corrected" in done.stderr
+    result = machine.json("run", write_sweep(tmp_path, QUICK, **keys), "--resume")
+    assert sorted(trial["value"] for trial in result["trials"] if trial["state"] == "completed") == [1, 2, 3, 4, 5, 6]
+
+    machine.run("backup", tmp_path / "copy")
+    assert machine.json("trials", "--home", tmp_path / "copy") == result["trials"]

@@ -17,6 +17,8 @@ FAMILY_SECONDS = 1  # between searches for new children, which read all of /proc
 RESERVE_SHARE = 0.05
 MOST_RESERVE = 2 * 2**30
 CGROUPS = Path("/sys/fs/cgroup")
+OWN_CGROUP = Path("/proc/self/cgroup")
+KERNEL_COUNTERS = Path("/proc/vmstat")
 
 
 class MemoryGuard:
@@ -82,7 +84,7 @@ def _cgroup_rooms() -> list[tuple[float, float]]:
     """The limit of each enclosing control group, as a container or a Slurm job has, and what is left of it."""
     rooms: list[tuple[float, float]] = []
     with contextlib.suppress(OSError, IndexError):
-        own = Path(re.findall(r"^0::/(.*)", Path("/proc/self/cgroup").read_text(), re.MULTILINE)[0])
+        own = Path(re.findall(r"^0::/(.*)", OWN_CGROUP.read_text(), re.MULTILINE)[0])
         for group in (CGROUPS / each for each in (own, *own.parents)):
             with contextlib.suppress(OSError, ValueError):  # "max"
                 limit, used = (int((group / name).read_text()) for name in ("memory.max", "memory.current"))
@@ -93,5 +95,5 @@ def _cgroup_rooms() -> list[tuple[float, float]]:
 
 def _kernel_kills() -> float:
     with contextlib.suppress(OSError, IndexError):
-        return int(re.findall(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)[0])
+        return int(re.findall(r"^oom_kill (\d+)", KERNEL_COUNTERS.read_text(), re.MULTILINE)[0])
     return math.nan

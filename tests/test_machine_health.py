@@ -1,0 +1,85 @@
+"""The worker's care for its machine: memory that is about to run out, and a GPU that has gone sick."""
+
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from support import Process, eventually
+from sweepd.protocol import Outcome
+from sweepd_workers import host_memory
+from sweepd_workers.health import Health
+from sweepd_workers.host_memory import MemoryGuard
+
+SUPERVISOR = """
+import subprocess, sys
+subprocess.run([sys.executable, "-uc", "kept = b'x' * 200_000_000; print('holding'); input()"])
+"""
+
+
+@pytest.fixture
+def guarded():
+    """A guard that has found its trial, which holds 200 MB."""
+    with Process([sys.executable, "-c", SUPERVISOR], stdin=subprocess.PIPE) as supervisor:
+        supervisor.expect("holding")
+        guard = MemoryGuard(None)
+        eventually(lambda: guard.check(supervisor.pid) or guard._family)
+        yield guard
+        supervisor.communicate(b"\n")
+
+
+@pytest.fixture
+def cgroup(tmp_path, monkeypatch):
+    """Sets the figures of the outermost control group, since making a real one needs root."""
+    monkeypatch.setattr(host_memory, "CGROUPS", tmp_path)
+    monkeypatch.setattr(host_memory, "OWN_CGROUP", tmp_path / "own")
+    (tmp_path / "own").write_text("0::/job/step\n")
+
+    def fill(limit, used, cached=0):
+        for name, text in {"max": limit, "current": used, "stat": f"anon 1\ninactive_file {cached}"}.items():
+            (tmp_path / f"memory.{name}").write_text(f"{text}\n")
+
+    return fill
+
+
+@pytest.mark.parametrize(
+    ("limit", "used", "cached", "largest_other", "is_ended"),
+    [
+        (10**9, 990 * 10**6, 0, 0, True),
+        (10**9, 990 * 10**6, 0, 10**9, False),
+        (10**9, 990 * 10**6, 300 * 10**6, 0, False),
+        (10**9, 500 * 10**6, 0, 0, False),
+        ("max", 990 * 10**6, 0, 0, False),
+    ],
+    ids=["short", "another is to blame", "only cache", "roomy", "no limit"],
+)
+def test_when_memory_runs_short_only_the_largest_trial_is_ended(
+    guarded, cgroup, monkeypatch, limit, used, cached, largest_other, is_ended
+):
+    cgroup(limit, used, cached)
+    monkeypatch.setattr(guarded, "_largest_other", lambda: largest_other)
+    diagnosis = guarded.check(None)
+    assert (
+        bool(diagnosis and re.search(r"holding [\d.]+ MiB when the machine had 9.5 MiB", diagnosis.reason)) == is_ended
+    )
+
+
+def test_a_sigkill_is_an_oom_only_if_the_kernel_has_killed_for_memory(tmp_path, monkeypatch):
+    counters = tmp_path / "vmstat"
+    monkeypatch.setattr(host_memory, "KERNEL_COUNTERS", counters)
+    counters.write_text("pgfault 7\noom_kill 2\n")
+    guard = MemoryGuard(None)
+    assert guard.after_sigkill() is None
+    counters.write_text("pgfault 9\noom_kill 3\n")
+    assert "killed by the kernel" in guard.after_sigkill().reason
+
+
+def test_a_gpu_that_fails_its_probe_after_a_crash_sets_the_worker_aside_until_it_is_well(tmp_path):
+    faults = iter([None, "CUDA error: uncorrectable ECC error.", "still", None])
+    health = Health(tmp_path, SimpleNamespace(gpu="GPU 0", probe=lambda: next(faults)))
+    assert health.check_after(Outcome(state="nan")) is None
+    assert health.check_after(Outcome(state="crashed")) is None
+    assert "cannot use GPU 0 (CUDA error: uncorrectable ECC error)" in health.check_after(Outcome(state="crashed"))
+    assert [bool(health.problem()) for _ in range(3)] == [True, False, False]
