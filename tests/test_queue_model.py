@@ -2,7 +2,6 @@
 
 import contextlib
 import tempfile
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -36,9 +35,9 @@ class Clock:
 
 
 class Queue(RuleBasedStateMachine):
-    def __init__(self, store, clock, seen):
+    def __init__(self, store, clock):
         super().__init__()
-        self.store, self.clock, self.seen = store, clock, seen
+        self.store, self.clock = store, clock
         self.folder = tempfile.TemporaryDirectory()
         self.files = FileStore(Path(self.folder.name))
         self.sweep = submit(store, CELLS, search="grid", pruner="none")
@@ -67,7 +66,6 @@ class Queue(RuleBasedStateMachine):
             return
         with pytest.raises(Refused):
             yield
-        self.seen["refused"] += 1
 
     def go_back(self, holder):
         number = holder.assignment.number
@@ -76,11 +74,16 @@ class Queue(RuleBasedStateMachine):
 
     @initialize()
     def begin(self):
-        """With something to lose already."""
+        """With something to lose already, and one hand-back, resume, expiry and refusal behind it."""
         for index in (1, 2, 3):
             self.claim(index)
             self.report(index, 1.0, saves=True)
         self.finish(1, None, is_bad=False)
+        self.wait(0.7)
+        self.claim(4)
+        self.wait(0.4)
+        self.report(0, 1.0, saves=False)
+        self.claim(5)
 
     @rule(request=ANY)
     def claim(self, request):
@@ -92,7 +95,6 @@ class Queue(RuleBasedStateMachine):
             assert first.number not in [*self.results, *(each.assignment.number for each in self.expiries)]
             saves = self.saves.setdefault(first.number, [])
             assert (first.checkpoint and first.checkpoint.step) == (saves[-1] if saves else None)
-            self.seen["resumed"] += bool(saves)
             self.curves.setdefault(first.number, [])
             self.holders.append(Holder(self.store, files=self.files, assignment=first))
             self.expiries[self.holders[-1]] = self.clock.now + LEASE
@@ -134,7 +136,6 @@ class Queue(RuleBasedStateMachine):
         self.clock.now += leases_passed * LEASE
         leases.requeue_expired(self.store)
         for holder in [each for each, expiry in self.expiries.items() if expiry <= self.clock.now]:
-            self.seen["expired"] += 1
             if holder.trial().state == "lost":
                 assert holder.assignment.attempt >= 3
                 self.results[holder.assignment.number] = "lost"
@@ -184,8 +185,7 @@ class Queue(RuleBasedStateMachine):
 
 
 def test_the_queue_keeps_its_promises_whatever_happens(database):
-    clock, seen = Clock(), Counter()
+    clock = Clock()
     with contextlib.closing(Store(database, clock=clock)) as store:
         budget = settings(max_examples=12, stateful_step_count=30)
-        run_state_machine_as_test(lambda: Queue(store, clock, seen), settings=budget)
-    assert set(+seen) == {"refused", "resumed", "expired"}
+        run_state_machine_as_test(lambda: Queue(store, clock), settings=budget)
