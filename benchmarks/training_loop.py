@@ -8,6 +8,8 @@ from the call to its return, so start-up counts.
 """
 
 import argparse
+import contextlib
+import io
 import logging
 import os
 import statistics
@@ -96,7 +98,8 @@ def bare(model, task, **optimizer_options):
 
 def with_sweepd(model, task, optimizer="adamw"):
     sizes = {"batch_size": task.batch_size, "accumulation_steps": task.accumulation}
-    sweepd.fit(model, (task.x, task.y), loss, lr=LR, clip_norm=task.clip, optimizer=optimizer, **sizes)
+    with contextlib.redirect_stderr(io.StringIO()):  # its progress bar is still drawn
+        sweepd.fit(model, (task.x, task.y), loss, lr=LR, clip_norm=task.clip, optimizer=optimizer, **sizes)
 
 
 def unfused_adamw(parameters, lr=LR):

@@ -72,18 +72,39 @@ def _is_stateful(item: object) -> bool:
 def _state_of(item: Any) -> Any:
     if _is_stateful(item):
         return item.state_dict()
-    return {key: value.state_dict() if _is_stateful(value) else value for key, value in item.items()}
+    return {key: _saved(value) for key, value in item.items()}
+
+
+def _saved(value: Any) -> Any:
+    if type(value) is list:
+        return [_saved(each) for each in value]
+    return _state_of(value) if _is_stateful(value) or type(value) is dict else value
 
 
 def _restore(item: Any, saved: Any) -> None:
     if _is_stateful(item):
         item.load_state_dict(saved)
         return
-    live = {key: value for key, value in item.items() if _is_stateful(value)}
+    live = dict(item)
     item.clear()
-    item.update({**saved, **live})
-    for key, value in live.items():
-        value.load_state_dict(saved[key])
+    item.update({key: _restored(live.get(key), value) for key, value in saved.items()})
+
+
+def _restored(live: Any, saved: Any) -> Any:
+    """The live object where there is one, since an optimizer or a local name may point to it."""
+    import torch
+
+    if _is_stateful(live):
+        live.load_state_dict(saved)
+    elif isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
+        live.data = saved.detach().to(live.device)
+    elif type(live) is type(saved) is list:
+        live[:] = [_restored(live[place] if place < len(live) else None, each) for place, each in enumerate(saved)]
+    elif type(live) is type(saved) is dict:
+        _restore(live, saved)
+    else:
+        return saved
+    return live
 
 
 def _saved_with(item: Any, kinds: tuple[type, type], depth: int) -> Iterator[Any]:

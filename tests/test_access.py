@@ -104,6 +104,12 @@ def test_a_repeated_submit_makes_one_sweep(api):
     assert (ids[0] == ids[1] != ids[2], len(api.get("/sweeps").json()["items"])) == (True, 2)
 
 
+def test_a_repeated_request_for_a_token_gets_the_same_one(api):
+    request = {"name": "box", "role": "worker"}
+    first, again, other = (api.post("/tokens", json=request, headers={"Idempotency-Key": key}) for key in "aab")
+    assert (again.json()["token"], other.status_code) == (first.json()["token"], 409)
+
+
 def test_an_upload_is_verified_and_a_download_cannot_run_in_a_browser(api):
     sweep, token = start_trial(api)
     page = b"<script>alert(1)</script>"

@@ -267,3 +267,18 @@ def test_over_tls_a_client_needs_the_authority_unless_it_is_local(machine, tmp_p
     assert (url[:6], Client(home=machine.home)._connection.url) == ("https:", url)
     assert "SWEEPD_CA_FILE" in machine.run("status", "--server", url, status=2).stderr
     assert machine.json("status", "--server", url, env={"SWEEPD_CA_FILE": str(tmp_path / "ca.pem")}) == []
+
+
+def test_weights_wait_for_a_server_that_is_away_as_the_trial_ends(machine, tmp_path):
+    code = """
+        import os, signal, torch
+        def train(trial):
+            for _ in trial.steps(1, keep=[torch.nn.Linear(1, 1)]):
+                os.kill(int(os.environ["SERVER"]), signal.SIGKILL)
+            return 1
+    """
+    server = machine.serve()
+    sweep = Client(home=machine.home).submit(write_sweep(tmp_path / "code", code, env={"SERVER": server.pid}))
+    machine.start("worker").expect("its reports are kept")
+    machine.serve(port=server.url.rpartition(":")[2])
+    assert [path.name for path in sweep.wait(120).best().download(tmp_path / "out")] == ["weights.pt"]

@@ -1,7 +1,9 @@
 """The queue's side of checkpoints, broken workers, broken code, retries and deletion, on both databases."""
 
 import contextlib
+import itertools
 import math
+from types import SimpleNamespace
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -156,6 +158,59 @@ def test_a_worker_that_fails_twice_alike_where_another_succeeds_is_set_aside(sto
         holder.finish("failed", reason="TypeError: an unexpected keyword.")
         states.append(holder.trial().state)
     assert states == ["failed", "queued"]
+
+
+def test_two_workers_that_are_broken_alike_do_not_vouch_for_each_other(store):
+    sweep = submit(store, 9)
+    Holder(store, worker="healthy").finish(value=1.0)
+    for name in ("bad0", "bad1", "bad0"):
+        Holder(store, worker=name).finish("failed", reason="RuntimeError: no kernel image.")
+    assert sweeps.read(store, sweep).counts == {"completed": 1, "failed": 1, "queued": 1}
+    assert [claim(store, worker=name).assignment for name in ("bad0", "bad1")] == [None, None]
+
+
+@pytest.mark.parametrize("names", ["a", "ab"])
+def test_a_trial_that_fails_on_every_new_worker_is_not_set_aside_for_ever(store, names):
+    sweep = submit(store, 3)
+    Holder(store, worker="gone").finish(value=1.0)
+    presence.announce(store, Presence(worker="gone", leaving=True))
+    for name in names * 4:
+        with store.write() as tx:
+            tx.workers.lift_bans(sweep)  # as time does
+        if assignment := claim(store, worker=name).assignment:
+            Holder(store, assignment=assignment).finish("failed", **NO_MODULE)
+    assert sweeps.read(store, sweep).counts == {"completed": 1, "failed": 2}
+
+
+def test_a_checkpoint_that_one_worker_cannot_load_is_left_to_another(store, files):
+    submit(store)
+    holder = Holder(store, worker="good", files=files)
+    holder.report(1.0)
+    saved = holder.save()
+    holder.finish(None)
+    Holder(store, worker="old", files=files).finish(None, extras={"bad_checkpoint": True, "why": "No `timm`"})
+    assert claim(store, worker="old").assignment is None
+    assert claim(store, worker="good").assignment.checkpoint == saved
+
+
+def test_a_value_after_a_nan_survives_a_requeue(store, files):
+    submit(store, metric={"summary": "best"})
+    holder = Holder(store, files=files)
+    holder.report(math.nan, 1.0, 2.0)
+    holder.save()
+    holder.finish(None)
+    Holder(store, files=files).finish()
+    assert (holder.trial().state, holder.trial().value) == ("completed", 1.0)
+
+
+def test_a_pass_that_the_database_held_up_takes_no_trial_back(store, files, monkeypatch):
+    submit(store)
+    holder, watcher = Holder(store), leases.LeaseWatcher(store, files, LEASE)
+    watcher.check(0)
+    holder.let_lease_run_out()
+    monkeypatch.setattr(leases, "time", SimpleNamespace(monotonic=itertools.count(step=LEASE).__next__))
+    watcher.check(1)
+    assert holder.trial().state == "running"
 
 
 def test_when_every_worker_fails_alike_the_code_is_blamed_and_the_sweep_pauses(store, files):

@@ -19,7 +19,7 @@ from sweepd.protocol import Checkpoint, Report, StoredFile
 from sweepd_workers import backlog, saver
 from sweepd_workers.channel import Task
 from sweepd_workers.link import WorkerLink
-from sweepd_workers.outputs import list_outputs
+from sweepd_workers.outputs import Mirror, list_outputs
 from test_fit_data import Augmented, Stream
 from training import assert_same_weights, limited, mse, network, samples
 
@@ -225,3 +225,30 @@ def test_waiting_reports_are_bounded_and_the_metric_is_thinned_last(monkeypatch)
         assert len(waiting) <= 1_000
     serials = [report.serial for report in waiting.take_batch()]
     assert (serials == sorted(serials), serials[-1], {*range(0, 20_000, 100)} <= {*serials}) == (True, 19_999, True)
+
+
+def test_tensors_and_lists_in_a_kept_dict_are_restored_in_place(tmp_path):
+    def train(attempt):
+        weight, bias, losses = torch.zeros(1, requires_grad=True), torch.zeros(1, requires_grad=True), []
+        optimizer = torch.optim.Adam([weight, bias], 0.1)
+        state = {"weight": weight, "more": {"biases": [bias]}, "losses": losses}
+        for _ in attempt.trial.steps(8, keep=[state, optimizer]):
+            attempt.tick()
+            loss = (weight + bias - 3).square().sum()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses
+
+    assert in_pieces(tmp_path / "cut", train, [3])[0] == in_pieces(tmp_path / "whole", train, [])[0]
+
+
+def test_the_mirror_lets_go_of_files_that_the_trial_has_deleted(tmp_path):
+    (tmp_path / "dir").mkdir()
+    mirror = Mirror(tmp_path / "dir", tmp_path / "mirror")
+    for epoch in range(3):
+        (tmp_path / f"dir/{epoch}").write_text(str(epoch))
+        (tmp_path / f"dir/{epoch - 1}").unlink(missing_ok=True)
+        mirror.copy_to(tmp_path / str(epoch))
+    assert [path.read_text() for path in (tmp_path / "mirror").iterdir()] == ["2"]

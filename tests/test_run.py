@@ -141,7 +141,7 @@ def test_when_its_workers_cannot_work_the_run_says_so_and_pauses(machine, tmp_pa
 
 def test_broken_code_exits_with_1_and_a_resume_takes_the_correction(machine, tmp_path):
     keys = {"parameters": {"x": [6, 5, 4, 3, 2, 1]}}
-    done = machine.run("run", write_sweep(tmp_path, "import no_such_package", **keys), status=1)
+    done = machine.run("run", write_sweep(tmp_path, "from train import Misspelt", **keys), status=1)
     assert "paused itself" in done.stdout
     assert "once the code is corrected" in done.stderr
     result = machine.json("run", write_sweep(tmp_path, QUICK, **keys), "--resume")

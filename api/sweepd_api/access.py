@@ -48,11 +48,13 @@ class Access:
         signed, _, digest = offered.partition(".")
         return self._verify(f"session:{digest}", signed) and (not digest or self._role_by_digest(digest) is not None)
 
-    def create_token(self, request: TokenRequest) -> NewToken:
-        token = f"sweepd_{secrets.token_hex(24)}"
+    def create_token(self, request: TokenRequest, request_id: str | None) -> NewToken:
+        """A repeat of the request gets the same token, although only its hash is kept."""
+        seed = f"token:{request.name}:{request.role}:{request_id or secrets.token_hex(16)}"
+        token = f"sweepd_{hmac.digest(self._token.encode(), seed.encode(), 'sha256').hex()[:48]}"
         with self._store.write() as tx:
             row = TokenRow(request.name, _digest(token), request.role, tx.now)
-            if not tx.tokens.add(row):
+            if not (tx.tokens.add(row) or tx.tokens.by_digest(row.digest)):
                 raise Refused(f"There is a token named `{request.name}`; revoke it, or choose another name.", 409)
         return NewToken(**_info(row).model_dump(), token=token)
 

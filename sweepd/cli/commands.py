@@ -139,7 +139,11 @@ def best(
     if folder and not download:
         raise InputError("A folder is only for --download; add that, or leave it out.")
     client = open_client(server, token, db, home)
-    found = client.sweep(sweep)
+    try:
+        found = client.sweep(sweep)
+    except InputError as error:
+        hint = " To download to a folder, name the sweep before it." if download and sweep and not folder else ""
+        raise InputError(f"{error}{hint}") from None
     result = found.best()
     if download:
         folder = folder or Path(f"{found.id}-trial-{result.number}")

@@ -80,6 +80,8 @@ def delete(
     """Remove a sweep that is not running, with its trials and files, for good."""
     found = open_client(server, token, db, home).sweep(sweep)
     what = f"sweep {found.name} ({found.id}), with its {counted(sum(found._info.counts.values()), 'trial')}"
+    if running := found._info.counts.get("running"):
+        what += f", {running} of them still training"
     if sys.stdin and sys.stdin.isatty() and not yes:
         typer.confirm(printable(f"Delete {what}?"), abort=True, err=True)
     found.delete()

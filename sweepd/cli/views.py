@@ -17,7 +17,7 @@ from sweepd.protocol import SweepInfo, TrialInfo
 from sweepd.settings import Settings
 from sweepd.spec import Constant
 from sweepd.spec.load import LoadedSweep
-from sweepd.text import brief, counted, duration, printable, shortened, without_numbers
+from sweepd.text import brief, counted, duration, in_words, printable, shortened, without_numbers
 
 MOST_CAUSES = 6
 
@@ -99,6 +99,10 @@ def reading(loaded: LoadedSweep) -> RenderableType:
             f"{spec.search}, {counted(spec.max_trials, 'trial')}{size}, pruner {spec.pruner}, seed {spec.seed}",
         ),
     ]
+    if "stall_timeout" in spec.model_fields_set and isinstance(spec.stall_timeout, float):
+        rows.append(("hung", f"after {duration(spec.stall_timeout)} without progress"))
+    if spec.resources.host_memory:
+        rows.append(("memory", f"at most {in_words(spec.resources.host_memory)} on the host"))
     parameters = [(name, shortened(parameter.describe(), 200)) for name, parameter in spec.parameters.items()]
     return Group(
         line(f"Sweep {spec.name}", "bold"),
@@ -157,6 +161,8 @@ def summary(info: SweepInfo, trials: Sequence[TrialInfo], settings: Settings) ->
     parts += warnings(info.warnings)
     if info.reason:
         parts.append(line(info.reason, "bold"))
+    if info.paused_itself:
+        parts.append(line(f"With a server, send corrected code with: sweepd resume {info.id} --code SWEEP_FILE"))
     if info.best:
         parts += ["", best(info, info.best, settings.trial_folder(info.id, info.best.number))]
     return Group(*parts)

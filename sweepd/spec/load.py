@@ -56,6 +56,8 @@ def load_sweep(source: Source, *, home: Path) -> LoadedSweep:
 def corrected_code(path: Path, spec: SweepSpec, *, home: Path) -> Shipment:
     """New code for a sweep that has been submitted: from its file, or from a folder."""
     path = path.expanduser().resolve()
+    if path.suffix == ".py":
+        raise InputError(f"The code is sent whole; in place of {path.name}, name the sweep file or its code folder.")
     if path.is_dir():
         shipment: Shipment | None = select_files(path, [home, *(path / link for link in spec.data)])
     else:

@@ -69,9 +69,11 @@ class Metric(Section):
         """`value`, signed so that lower is better."""
         return value if self.goal == "minimize" else -value
 
-    def summarize(self, so_far: float | None, latest: float) -> float:
+    def summarize(self, so_far: float | None, latest: float) -> float | None:
         """A trial's value, once it has also reported `latest`."""
-        if so_far is None or self.summary == "last" or not math.isfinite(latest):
+        if not math.isfinite(latest):
+            return None
+        if so_far is None or self.summary == "last":
             return latest
         return min(so_far, latest, key=self.cost)
 

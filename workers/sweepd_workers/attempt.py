@@ -41,6 +41,10 @@ class Attempts:
         try:
             with self.folders.for_trial(assignment) as task:
                 finish = self._run(task, uplink)
+            if finish.outcome and self.health.check_after(finish.outcome):
+                self.folders.settle(assignment, discards=True)  # in case it was the trial that filled the disk
+                if problem := self.health.problem():
+                    finish = _finish(assignment, HandBack(why=problem))
         except InputError as error:
             finish = _finish(assignment, Outcome(state="failed", reason=shortened(str(error), 2_000), at_setup=True))
         except Unavailable:  # the worker is stopping, and the server is away
@@ -52,7 +56,10 @@ class Attempts:
             while not (uplink.wait(0.1) or self.shutdown.requested):
                 pass
             uplink.wait(HAND_BACK_SECONDS)
-        self.folders.settle(assignment, has_result=finish.outcome is not None and not uplink.refusal)
+        if uplink.refusal:
+            self.folders.settle(assignment)
+        else:
+            self.folders.settle(assignment, has_result=finish.outcome is not None, discards=finish.outcome is None)
         log.info("%s %s", label, printable(_summary(finish, uplink.refusal)))
 
     def _run(self, task: Task, uplink: Uplink) -> Finish:
@@ -62,8 +69,6 @@ class Attempts:
             if not (ending := courier.fetch_checkpoint()):
                 with self.launcher.launch(task, self.cores.threads()) as process:
                     ending = Relay(process, task, uplink, courier, self.shutdown, self.grace).follow()
-                if isinstance(ending, Outcome) and (problem := self.health.check_after(ending)):
-                    ending = HandBack(why=problem)
         finally:
             courier.close(deliver=not isinstance(ending, Outcome))
         finish = _finish(task.assignment, ending)

@@ -1,5 +1,6 @@
 """Carries an attempt's files between the worker and the server. Checkpoints go from a thread, so training goes on."""
 
+import contextlib
 import shutil
 import threading
 from collections.abc import Callable, Mapping
@@ -82,8 +83,10 @@ class Courier:
             if finish.outcome and finish.outcome.state == "completed" and self._task.weights.exists():
                 finish = finish.model_copy(update={"weights": self._upload(self._task.weights)})
         except (SweepdError, OSError) as error:
-            lost = f"Its files were not stored, so {home}" if finish.files is None else "Its weights were not stored"
-            self._uplink.add_note("files_not_kept", f"{lost}: {error}")
+            with contextlib.suppress(OSError):
+                self._task.weights.rename(self._task.output_folder / "sweepd-weights.pt")
+            what = "files" if finish.files is None else "weights"
+            self._uplink.add_note("files_not_kept", f"Its {what} were not stored, so {home}: {error}")
         return finish
 
     def _run(self) -> None:
@@ -117,19 +120,18 @@ class Courier:
 
     def _upload(self, path: Path) -> StoredFile:
         file = StoredFile(id=digest_of(path), size=path.stat().st_size)
-        failures = 0
+        failures: set[int] = set()  # one counts for each heartbeat that got through
 
         def send() -> None:
-            nonlocal failures
             if self._is_dropping:
                 raise Refused("It is no longer wanted.")
             try:
                 self._connection.upload(f"/worker/files/{file.id}", path, self._headers)
             except Unavailable as error:
                 # A refusal that comes in the middle of a large upload can look like a broken connection.
-                failures += not self._uplink.is_cut_off
-                if failures >= UPLOAD_TRIES and not isinstance(error, NoRoom):
-                    raise Refused(f"The upload failed {failures} times. {error}") from error
+                failures.add(self._uplink.deliveries)
+                if len(failures) >= UPLOAD_TRIES and not isinstance(error, NoRoom):
+                    raise Refused(f"The upload failed again and again. {error}") from error
                 raise
 
         if file.id not in self._stored:

@@ -53,8 +53,8 @@ class Folders:
                 left_out=_take_manifest(working),
             )
 
-    def settle(self, assignment: Assignment, *, has_result: bool) -> None:
-        """Clears away this attempt's folders and those of any before it, but keeps the outputs of an ended trial."""
+    def settle(self, assignment: Assignment, *, has_result: bool = False, discards: bool = False) -> None:
+        """Clears away this attempt's folders and those of any before it, but keeps its outputs unless it `discards`."""
         output, final = (
             self._output_folder(assignment),
             self._settings.trial_folder(assignment.sweep, assignment.number),
@@ -64,6 +64,8 @@ class Folders:
             if attempt < assignment.attempt and has_result:
                 earlier = self._output_folder(assignment.model_copy(update={"attempt": attempt}))
                 shutil.rmtree(earlier, ignore_errors=True)
+        if discards:
+            shutil.rmtree(output, ignore_errors=True)
         with contextlib.suppress(OSError):
             (output.replace(final) if has_result else output).rmdir()  # only if it is empty
 

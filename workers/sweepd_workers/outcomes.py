@@ -67,8 +67,9 @@ def outcome_of_error(error: BaseException, task: Task | None, memory: MemoryLog)
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         return _exited_with(error.code)
     if isinstance(error, SweepdError):
-        return Outcome(state="failed", reason=_line(error))
-    what = f"{type(error).__name__}{_place(error, task)}: {_line(error).rstrip('.')}".removesuffix(": ")
+        return Outcome(state="failed", reason=_with_short_paths(_line(error), task))
+    text = _with_short_paths(_line(error), task).rstrip(".")
+    what = f"{type(error).__name__}{_place(error, task)}: {text}".removesuffix(": ")
     return Outcome(
         state="failed", reason=what if task is None or what.endswith("?") else f"{what}; {_advice(error, task)}."
     )
@@ -85,6 +86,11 @@ def outcome_of_child(output: str) -> Outcome | None:
 
 def diagnosed(state: str, diagnosis: Diagnosis) -> Outcome:
     return Outcome.model_validate({"state": state, "reason": diagnosis.reason, "diagnosis": diagnosis.as_dict()})
+
+
+def _with_short_paths(text: str, task: Task | None) -> str:
+    """Each trial's folder has a name of its own, which would make one error look like many."""
+    return text.replace(f"{task.working_folder}/", "").replace(str(task.working_folder), ".") if task else text
 
 
 def _exited_with(status: int) -> Outcome:

@@ -48,7 +48,10 @@ class Mirror:
 
     def copy_to(self, target: Path) -> None:
         self._folder.mkdir(exist_ok=True)
-        for name, path in list_outputs(self._source).files.items():
+        files = list_outputs(self._source).files
+        for name in self._copies.keys() - files.keys():
+            self._copies.pop(name)[1].unlink(missing_ok=True)
+        for name, path in files.items():
             with contextlib.suppress(FileNotFoundError):
                 copy = self._still(name, path)
                 (target / name).parent.mkdir(parents=True, exist_ok=True)

@@ -32,7 +32,7 @@ class Uplink:
     def __init__(self, connection: Connection, assignment: Assignment) -> None:
         self.refusal: str | None = None  # why the server takes no more from this attempt
         self.verdict: Verdict | None = None
-        self.is_cut_off = False
+        self.deliveries = 0
         self.timeout = max(assignment.lease_seconds / 3, 1)  # so that a dropped request does not cost the lease
         self.on_answer: Callable[[int], None] = lambda question: None
         self._connection = connection
@@ -140,7 +140,6 @@ class Uplink:
 
     def _deliver(self, path: str, message: Batch | Finish) -> bytes:
         def goes_on(error: Unavailable, seconds: float) -> bool:
-            self.is_cut_off = True
             if not seconds:
                 log.warning("%s The trial goes on, and its reports are kept.", error)
             return True
@@ -150,5 +149,5 @@ class Uplink:
             goes_on,
             longest_pause=self._heartbeat,
         )
-        self.is_cut_off = False
+        self.deliveries += 1
         return answer

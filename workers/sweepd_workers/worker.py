@@ -147,7 +147,8 @@ def _make_ready(launcher: Launcher, orders: Orders) -> None:
 
 
 def _name(gpu: Gpu | None) -> str:
-    return f"{socket.gethostname()}:{os.getpid()} ({f'GPU {gpu.index}' if gpu else 'CPU'})"
+    """Containers on the host's network can agree in all but the last part."""
+    return f"{socket.gethostname()}:{os.getpid()} ({f'GPU {gpu.index}' if gpu else 'CPU'}) {secrets.token_hex(2)}"
 
 
 def _persist(request: Callable[[], Result], shutdown: Shutdown, most_seconds: float = math.inf) -> Result:

@@ -63,8 +63,8 @@ def _claim_from(store: Store, sweep: SweepRow, request: ClaimRequest, lease: flo
 def _waiting(tx: Transaction, sweep_id: str, worker: str, lease: float) -> TrialRow | None:
     """One that this worker was set aside for is left to another, while there is another."""
     for trial in tx.trials.of(sweep_id, states=["queued"]):
-        was_set_aside = any((each.worker, each.ending) == (worker, "set_aside") for each in tx.attempts.of(trial.id))
-        if not (was_set_aside and presence.able_workers(tx, sweep_id, lease) - {worker}):
+        was_set_aside = worker in tx.attempts.set_aside_from(trial.id)
+        if not (was_set_aside and presence.untried_workers(tx, sweep_id, trial.id, lease)):
             return trial
     return None
 

@@ -17,13 +17,17 @@ _SCORED = ("completed", "pruned")
 
 def seek_second_opinion(tx: Transaction, sweep: SweepRow, attempt: AttemptRow, outcome: Outcome, lease: float) -> bool:
     """If the worker may be to blame, sets it aside and leaves the trial to another."""
-    if outcome.state not in _FAILURES or tx.trials.of(sweep.id, states=_SCORED, worker=attempt.worker, limit=1):
+    if outcome.state not in _FAILURES:
         return False
-    alike = [trial for trial in tx.trials.of(sweep.id, states=_FAILURES) if _is_like(trial.reason, outcome.reason)]
-    if any(trial.worker != attempt.worker for trial in alike) or not (outcome.at_setup or alike):
+    proven = {trial.worker for trial in tx.trials.of(sweep.id, states=_SCORED)}
+    failed = tx.trials.of(sweep.id, states=_FAILURES)
+    failed_alike = {trial.worker for trial in failed if _is_like(trial.reason, outcome.reason)}
+    if proven & {attempt.worker, *failed_alike} or not (outcome.at_setup or failed_alike):
         return False
-    others = presence.able_workers(tx, sweep.id, lease) - {attempt.worker}
-    if not (others or tx.trials.of(sweep.id, states=_SCORED, limit=1)):
+    others = presence.untried_workers(tx, sweep.id, attempt.trial_id, lease) - {attempt.worker}
+    may_wait = proven and failed_alike and not tx.attempts.set_aside_from(attempt.trial_id)  # for one to come
+    is_in_doubt = failed_alike <= {attempt.worker} and (others or may_wait)
+    if not (others & proven or is_in_doubt):
         return False
     reason = outcome.reason or outcome.state
     tx.workers.ban(Ban(sweep.id, attempt.worker, reason, tx.now + BAN_LEASES * lease))
@@ -51,7 +55,7 @@ def weigh_failure(tx: Transaction, sweep: SweepRow, trial: TrialRow, *, is_sure:
     longest = max((each.ended_at or 0) - each.started_at for each in ended)
     if any(each.metrics and tx.now - each.started_at > 2 * longest for each in running):
         return  # that one has got further
-    reason = f"It paused itself, since {len(ended)} trials running failed alike. Trial {trial.number}: {trial.reason}"
+    reason = f"It paused itself, since {len(ended)} trials in a row failed alike. Trial {trial.number}: {trial.reason}"
     tx.record(tx.sweeps.update(sweep.id, state="paused", reason=reason), "paused", reason)
 
 

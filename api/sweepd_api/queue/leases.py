@@ -69,11 +69,11 @@ class LeaseWatcher:
         self._outages = store.outages
 
     def check(self, now: float) -> None:
-        """One pass. After a gap (a restart, a laptop's sleep) or a failed write, the silence was ours."""
-        outages = self._store.outages
+        """One pass. After a gap (a restart, a sleep, a stalled database) or a failed write, the silence was ours."""
+        outages, deadline = self._store.outages, time.monotonic() + self._lease / 2
         if now - self._last_pass > self._lease / 2 or outages != self._outages:
             extend_leases(self._store, self._lease)
-        requeue_expired(self._store)
+        _take_back(self._store, lambda attempt, at: attempt.is_overdue(at) and time.monotonic() < deadline)
         self._last_pass, self._outages = now, outages
         checkpoints.tidy(self._store, self._files)
         if now - self._last_housekeeping > HOUSEKEEPING_SECONDS:

@@ -30,12 +30,12 @@ def forget_the_long_gone(store: Store) -> None:
         tx.workers.forget(before=tx.now - FORGOTTEN_SECONDS)
 
 
-def able_workers(tx: Transaction, sweep_id: str, lease: float) -> set[str]:
-    """Those that could take one of this sweep's trials, now or after their own."""
+def untried_workers(tx: Transaction, sweep_id: str, trial_id: int, lease: float) -> set[str]:
+    """Those that could take this trial, now or after their own, and have not been set aside from it."""
     busy = {attempt.worker for attempt in tx.attempts.open()}
     alive = [each for each in tx.workers.all() if each.name in busy or _is_heard(tx, each, lease)]
     able = {each.name for each in alive if not each.problem and each.sweep_id in (None, sweep_id)}
-    return able - {ban.worker for ban in tx.workers.bans(tx.now, sweep_id)}
+    return able - tx.attempts.set_aside_from(trial_id) - {ban.worker for ban in tx.workers.bans(tx.now, sweep_id)}
 
 
 def workers(store: Store, lease: float) -> list[WorkerInfo]:

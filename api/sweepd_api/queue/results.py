@@ -7,7 +7,7 @@ from sweepd.memory import CURVES as MEMORY_CURVES
 from sweepd.protocol import EndState, Finish, Outcome, TrialFiles
 from sweepd.text import did_you_mean, listed, shortened
 from sweepd.watch import non_finite_reason
-from sweepd_api.queue import checkpoints, failures
+from sweepd_api.queue import checkpoints, failures, presence
 from sweepd_api.queue.holders import holder, known
 from sweepd_api.queue.transitions import end_attempt, end_trial, requeue, rung_values
 from sweepd_api.store import AttemptRow, FileStore, Store, SweepRow, Transaction, TrialRow
@@ -21,7 +21,7 @@ def finish(store: Store, files: FileStore, message: Finish, lease: float) -> Non
             return
         tx.attempts.update(holder(attempt).id, sequence=message.sequence)
         if message.outcome is None:
-            _hand_back(tx, sweep, attempt, message)
+            _hand_back(tx, sweep, attempt, message, lease)
         elif not failures.seek_second_opinion(tx, sweep, attempt, message.outcome, lease):
             trial = tx.trials.get(attempt.trial_id)
             checkpoints.require_uploaded(files, trial, filter(None, [message.weights, *(message.files or {}).values()]))
@@ -30,10 +30,15 @@ def finish(store: Store, files: FileStore, message: Finish, lease: float) -> Non
     checkpoints.tidy(store, files)
 
 
-def _hand_back(tx: Transaction, sweep: SweepRow, attempt: AttemptRow, message: Finish) -> None:
-    if message.bad_checkpoint and attempt.resumed_from is not None:
-        tx.outputs.remove_checkpoints(attempt.trial_id, attempt.resumed_from)
+def _hand_back(tx: Transaction, sweep: SweepRow, attempt: AttemptRow, message: Finish, lease: float) -> None:
     why = (message.why or f"The worker {attempt.worker} was stopped").rstrip(".")
+    if message.bad_checkpoint and attempt.resumed_from is not None:
+        # It may be the worker that lacks a package or the memory, so one other tries before the checkpoint goes.
+        others = presence.untried_workers(tx, sweep.id, attempt.trial_id, lease) - {attempt.worker}
+        if others and not tx.attempts.set_aside_from(attempt.trial_id):
+            requeue(tx, sweep, attempt, "set_aside", f"{why} on {attempt.worker}")
+            return
+        tx.outputs.remove_checkpoints(attempt.trial_id, attempt.resumed_from)
     requeue(tx, sweep, attempt, "handed_back", why)
 
 

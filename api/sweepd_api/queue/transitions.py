@@ -1,7 +1,6 @@
 """How attempts, trials and sweeps end, and how a trial goes back to the queue. Callers hold the sweep's lock."""
 
 import functools
-import math
 
 from sweepd.protocol import END_STATES, EndState, SweepState, TrialFiles
 from sweepd_api.store import AttemptRow, SweepRow, Transaction, TrialRow
@@ -72,10 +71,9 @@ def _recount(tx: Transaction, sweep: SweepRow, trial: TrialRow) -> None:
     """Its summary, from the points that are left."""
     metric, ends = sweep.spec.metric, tx.curves.latest(trial)
     values = [point.value for point in tx.curves.of(trial, metric.name)]
-    value = functools.reduce(metric.summarize, values[1:], values[0]) if values else math.nan
     tx.trials.update(
         trial.id,
-        value=value if math.isfinite(value) else None,
+        value=functools.reduce(metric.summarize, values, None),
         metrics={name: point.value for name, point in ends.items()},
         position=list(ends.values())[-1].position if ends else 0,
         rungs=rung_values(tx, sweep, trial),

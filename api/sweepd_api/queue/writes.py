@@ -1,6 +1,5 @@
 """What the holder of a trial may write while it runs."""
 
-import math
 from collections.abc import Sequence
 
 from sweepd.divergence import BASELINE
@@ -39,7 +38,6 @@ def _record(tx: Transaction, attempt: AttemptRow, batch: Batch) -> None:
         position, length = each.position, each.length
         if metric.name in each.values:
             value = metric.summarize(value, latest[metric.name])
-            value = value if math.isfinite(value) else None
     if len(latest.keys() - MEMORY_CURVES) > MAX_METRIC_NAMES:
         raise Refused(f"A trial may report {MAX_METRIC_NAMES:,} names; keep the step out of the name.", 422)
     log = batch.log if trial.log_size < MAX_LOG_CHARACTERS else ""

@@ -4,7 +4,7 @@ from fastapi import APIRouter
 
 from sweepd.protocol import NewToken, Page, TokenInfo, TokenRequest, WorkerInfo
 from sweepd_api.queue import presence
-from sweepd_api.routes.context import ADMINS, READERS, Text, ThisServer
+from sweepd_api.routes.context import ADMINS, READERS, RequestId, Text, ThisServer
 
 router = APIRouter(tags=["server"])
 
@@ -16,8 +16,8 @@ def list_workers(server: ThisServer) -> Page[WorkerInfo]:
 
 
 @router.post("/tokens", status_code=201, dependencies=[ADMINS])
-def create_token(server: ThisServer, request: TokenRequest) -> NewToken:
-    return server.access.create_token(request)
+def create_token(server: ThisServer, request: TokenRequest, request_id: RequestId = None) -> NewToken:
+    return server.access.create_token(request, request_id)
 
 
 @router.get("/tokens", dependencies=[ADMINS])

@@ -61,6 +61,8 @@ def _only(*roles: Role) -> Callable[..., Awaitable[Role]]:
                 "that is in the file `token` in its SWEEPD_HOME (~/.sweepd), unless the server was given one.",
                 401,
             )
+        if role == "worker" and role not in roles:
+            raise Refused("This token's role is worker, which can only run trials; use a person's token.", 403)
         if role not in ("admin", *roles):
             raise Refused(f"This token's role is {role}, and this needs {listed([*roles, 'admin'], 'or')}.", 403)
         return role

@@ -1,6 +1,5 @@
 """Decides whether a running trial goes on. Trials are compared at rungs: equal shares of a full training."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import optuna
@@ -35,9 +34,8 @@ def rung_values(spec: SweepSpec, curve: Iterable[tuple[float, float]]) -> list[f
     values: list[float] = []
     so_far = None
     for progress, value in curve:
-        if not math.isfinite(value):
+        if (so_far := spec.metric.summarize(so_far, value)) is None:
             break
-        so_far = spec.metric.summarize(so_far, value)
         values += [so_far for rung in rungs[len(values) :] if progress >= rung]
     return values
 

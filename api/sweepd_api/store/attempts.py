@@ -60,6 +60,9 @@ class Attempts:
     def of(self, trial_id: int) -> list[AttemptRow]:
         return self._where(attempts.c.trial_id == trial_id)
 
+    def set_aside_from(self, trial_id: int) -> set[str]:
+        return {attempt.worker for attempt in self.of(trial_id) if attempt.ending == "set_aside"}
+
     def recent_workers(self, sweep_id: str, now: float) -> int:
         """Workers whose last lease has not run out, so that one between two trials still counts."""
         query = select(func.count(attempts.c.worker.distinct())).select_from(attempts.join(trials))
