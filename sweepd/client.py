@@ -6,19 +6,31 @@ import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote
 
+from pydantic import RootModel
+
+from sweepd import exporting
 from sweepd.connection import Connection
 from sweepd.errors import InputError, Refused, SweepdError, Unavailable
+from sweepd.exporting import table
 from sweepd.protocol import CodeReceipt, Event, Page, Resumption, SweepInfo, TrialInfo, TrialState, WorkerInfo
+from sweepd.protocol.report import SweepReport
 from sweepd.results import ResultSource, TrialResult
 from sweepd.settings import Settings
 from sweepd.shipping import Shipment
+from sweepd.spec.editing import edited
 from sweepd.spec.load import LoadedSweep, Source, corrected_code, load_sweep
+from sweepd.spec.parameters import PlainData
 from sweepd.text import did_you_mean
 
+if TYPE_CHECKING:
+    import pandas
+
 OUTAGE_SECONDS = 120  # how long `wait` bears with a server that is restarting
+
+_Changes = RootModel[dict[str, PlainData]]
 
 
 class Client:
@@ -162,6 +174,33 @@ class Sweep:
 
     def trial(self, number: int) -> TrialResult:
         return self._result(self._connection.get(TrialInfo, f"{self._path}/trials/{number}"))
+
+    def report(self) -> SweepReport:
+        """What it has learned so far. `print` it, or read its fields."""
+        return self._connection.get(SweepReport, f"{self._path}/report")
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """A row for each trial, with `params.NAME` and `metrics.NAME` among the columns. Needs pandas."""
+        try:
+            import pandas
+        except ImportError:
+            raise InputError("`to_dataframe` needs pandas; run `pip install pandas`.") from None
+        trials = self.trials()
+        return pandas.DataFrame([table.row(trial) for trial in trials], columns=table.columns(self.status(), trials))
+
+    def export(self, path: str | os.PathLike[str], *, format: str | None = None) -> None:
+        """Write a new file: `csv`, `json`, or an `optuna` study. By default its name says which (.db for a study)."""
+        target = Path(path).expanduser()
+        exporting.write(self.status(), self.trials(), target, exporting.choose_format(format, target))
+
+    def edit(self, **changes: Any) -> None:
+        """Change `parameters`, `constraints`, `budget`, `concurrency` or `confirm`, written as in a sweep file.
+
+        What is not named stays, and so do the trials. A finished sweep runs again if there is now more to do.
+        """
+        edited(self.status().spec, changes)  # so that a mistake is a `SpecError`
+        answer = self._connection.request("PATCH", self._path, _Changes(changes))
+        self._info = self._connection.parse(SweepInfo, answer)
 
     def cancel(self) -> None:
         """End the sweep and its running trials. The results so far stay."""

@@ -15,7 +15,7 @@ class FitListener:
         self.metric: str | None = reporter.rules.metric.name
         self.model: Any = None
         self.beat = reporter.link.beat
-        self.is_save_due = saver.is_due
+        self._has_started = False
         self._reporter = reporter
         self._saver = saver
 
@@ -30,6 +30,12 @@ class FitListener:
 
     def learn(self, findings: Findings) -> None:
         self._reporter.link.tell(findings)
+
+    def is_save_due(self, *, at_rung: bool) -> bool:
+        if not self._has_started:  # only now have the loaders started, and a stream been read up to its place
+            self._has_started = True
+            self._reporter.link.announce_start()
+        return self._saver.is_due(at_rung=at_rung)
 
     def save(self, update: int) -> None:
         self._saver.save(update)

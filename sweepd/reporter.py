@@ -22,6 +22,9 @@ class Link(Protocol):
 
     def tell(self, findings: Findings) -> None: ...
 
+    def announce_start(self) -> None:
+        """Say that the code, the data and any checkpoint are loaded. What came before is the price of a resume."""
+
     def beat(self) -> None:
         """Say that the trial is making progress. Cheap enough for every batch."""
 

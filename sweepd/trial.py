@@ -119,6 +119,7 @@ class Trial:
     def _count(self, count: int) -> Iterator[int]:
         reporter, saver, kept = self._reporter, self._saver, self._kept
         first = saver.begin({"kept": kept, "reporter": reporter} if kept else None)
+        reporter.link.announce_start()
         for step in range(first, count):
             reporter.obey_stop()
             if kept and step > first:

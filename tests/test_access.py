@@ -253,13 +253,14 @@ def test_no_field_of_any_request_breaks_the_server(api, poison):
 def test_schemathesis_finds_no_server_error(app, api):
     operations = [each.ok() for each in schemathesis.openapi.from_dict(app.openapi()).get_all_operations()]
     assert len(operations) >= 32
-    for operation in operations:
+
+    def probe(operation):
         sweep, token = start_trial(api)
         modes = st.one_of(operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode)
 
         @settings(max_examples=40, suppress_health_check=list(HealthCheck))
         @given(case=modes, is_real=st.booleans())
-        def check(case, is_real, sweep=sweep, token=token):
+        def check(case, is_real):
             if is_real:  # or nearly every request would end at a 404
                 case.path_parameters = {**case.path_parameters, "sweep_id": sweep, "number": 0}
                 if isinstance(case.body, dict) and "token" in case.body:
@@ -275,3 +276,6 @@ def test_schemathesis_finds_no_server_error(app, api):
             strict(api.request(**request))
 
         check()
+
+    for operation in operations:
+        probe(operation)

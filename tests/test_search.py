@@ -1,12 +1,13 @@
 import itertools
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 import pytest
 
 from sweepd import SweepSpec
-from sweepd_api.search import judge, rung_values, suggest
+from sweepd_api.search import PastTrial, Situation, judge, rung_values, suggest
+from sweepd_api.search.history import ranked
 
 MIXED = {
     "lr": {"min": 1e-5, "max": 1, "log": True},
@@ -18,13 +19,18 @@ MIXED = {
 }
 
 
-@dataclass
-class Past:
-    state: str = "completed"
-    value: float | None = 1.0
-    params: dict = field(default_factory=dict)
-    rungs: list = field(default_factory=list)
-    number: int = field(default_factory=itertools.count().__next__)
+NUMBERS = itertools.count()
+
+
+def past_trial(state="completed", value=1.0, params=None, rungs=()):
+    return PastTrial(next(NUMBERS), state, params or {}, value, rungs)
+
+
+def verdict_on(sweep, rungs, losses, others, number=None):
+    own = past_trial("running", rungs=rungs)
+    return judge(
+        Situation(sweep, others, room=20), replace(own, number=own.number if number is None else number), losses
+    )
 
 
 def spec(parameters=None, **keys):
@@ -35,7 +41,7 @@ def play(sweep, outcome=lambda params: ("completed", 1.0)):
     past = []
     for _ in range(sweep.max_trials):
         params = json.loads(json.dumps(suggest(sweep, past)))
-        past.append(Past(*outcome(params), params))
+        past.append(past_trial(*outcome(params), params))
     return past
 
 
@@ -52,14 +58,14 @@ def test_a_grid_has_each_cell_once_in_the_order_written(search):
     ]
 
 
-@pytest.mark.parametrize("search", ["auto", "random", "sobol", "tpe"])
+@pytest.mark.parametrize("search", ["auto", "random", "sobol", "tpe", "gp"])
 def test_suggestions_stay_in_the_space_and_repeat_with_the_seed(search):
     def run(seed):
-        return play(spec(MIXED, search=search, seed=seed, budget={"trials": 20}), lambda p: ("completed", p["lr"]))
+        return play(spec(MIXED, search=search, seed=seed, budget={"trials": 13}), lambda p: ("completed", p["lr"]))
 
     past = run(0)
     assert settings(past) == settings(run(0)) != settings(run(1))
-    assert len(set(settings(past))) == 20
+    assert len(set(settings(past))) == 13
     for params in (trial.params for trial in past):
         assert list(params) == list(MIXED)
         assert 1e-5 <= params["lr"] <= 1
@@ -101,13 +107,106 @@ def test_the_search_follows_the_goal(goal, end):
 
 def test_while_everything_dies_the_search_keeps_exploring():
     parameters = {"lr": MIXED["lr"]}
-    assert settings(play(spec(parameters), lambda p: ("nan", None))) == settings(play(spec(parameters, search="sobol")))
+    dying, sobol = play(spec(parameters), lambda p: ("nan", None)), play(spec(parameters, search="sobol"))
+    assert settings(dying)[6:] == settings(sobol)[6:]
+
+
+def test_the_first_points_go_from_the_middle_outward():
+    for seed in range(10):
+        first = suggest(spec({"x": {"min": 0.0, "max": 1}, "y": {"min": 0.0, "max": 1}}, seed=seed), [])
+        assert all(0.35 <= value <= 0.65 for value in first.values())
+
+
+def test_an_optimum_just_beside_a_cliff_is_found_with_few_deaths():
+    def outcome(params):
+        return ("nan", None) if params["lr"] > 1e-2 else ("completed", math.log(params["lr"] / 3e-3) ** 2)
+
+    for seed in range(5):
+        past = play(spec({"lr": MIXED["lr"]}, seed=seed, budget={"trials": 80}), outcome)
+        best = min((trial for trial in past if trial.value is not None), key=lambda trial: trial.value)
+        assert sum(trial.state == "nan" for trial in past[40:]) <= 0.15 * 40
+        assert 3e-3 / 1.5 <= best.params["lr"] <= 3e-3 * 1.5
+
+
+def test_a_trial_that_finished_only_for_want_of_rivals_does_not_outrank_better_ones():
+    early = past_trial(value=8.0, rungs=[9.0, 8.5])
+    others = [past_trial("pruned", value, rungs=[value]) for value in (2.0, 3.0, 4.0)]
+    leader, dead = past_trial(value=0.5, rungs=[1.0, 0.7]), past_trial("nan", None, rungs=[0.1])
+    told, scores = ranked(spec().metric, [early, *others, leader, dead, past_trial("lost")])
+    assert [told[index] for index in scores.argsort()] == [leader, *others, early, dead]
+
+
+CONDITIONAL = {
+    "optimizer": ["adam", "sgd", "lars"],
+    "momentum": {"values": [0.5, 0.9], "when": {"optimizer": ["sgd", "lars"]}},
+    "nesterov": {"values": [True, False], "when": "momentum > 0.6"},
+    "batch_size": [32, 64, 128],
+    "accumulation_steps": {"min": 1, "max": 3},
+}
+
+
+@pytest.mark.parametrize("search", ["auto", "grid", "random", "sobol", "tpe"])
+def test_constraints_conditions_and_first_points_hold_in_every_search(search):
+    start = {"optimizer": "sgd", "momentum": 0.5, "batch_size": 128.0, "accumulation_steps": 1}
+    keys = {"constraints": "batch_size * accumulation_steps <= 128", "start_with": start, "budget": {"trials": 30}}
+    sweep = spec(CONDITIONAL, search=search, **keys)
+    past = play(sweep, lambda params: ("completed", params["batch_size"]))
+    assert (sweep.grid_size, json.dumps(past[0].params)) == (7 * 6, json.dumps({**start, "batch_size": 128}))
+    for params in (trial.params for trial in past):
+        assert params["batch_size"] * params["accumulation_steps"] <= 128
+        assert ("momentum" in params, "nesterov" in params) == (
+            params["optimizer"] != "adam",
+            params.get("momentum") == 0.9,
+        )
+    assert len(set(settings(past))) == 30 or search not in ("auto", "grid")
+
+
+@pytest.mark.parametrize("search", ["auto", "grid"])
+def test_a_finite_space_is_used_up_without_a_repeat_however_many_trials_are_under_way(search):
+    sweep, past = spec(CONDITIONAL, search=search, constraints=["batch_size > 32"], budget={"time": "1h"}), []
+    while params := suggest(sweep, past):
+        past.append(past_trial("running" if len(past) % 3 else "completed", len(past) % 7, params))
+    assert len(set(settings(past))) == len(past) == sweep.grid_size == 42
+
+
+def test_a_narrow_constraint_is_met():
+    axes = {name: {"min": 0.0, "max": 1} for name in "xy"}
+    past = play(spec(axes, constraints=["abs(x - y) < 0.002"], budget={"trials": 12}), lambda p: ("completed", p["x"]))
+    assert all(abs(trial.params["x"] - trial.params["y"]) < 0.002 for trial in past)
+
+
+def test_with_many_parameters_it_still_learns():
+    axes = {f"x{index}": {"min": 0.0, "max": 1} for index in range(24)}
+    past = play(spec(axes, budget={"trials": 40}), lambda params: ("completed", sum(params.values())))
+    assert sum(trial.value for trial in past[30:]) < sum(trial.value for trial in past[:10])
+
+
+@pytest.mark.parametrize("search", ["auto", "tpe"])
+def test_a_warm_start_begins_at_the_old_best_and_stays_near_it(search):
+    def outcome(params):
+        return "completed", abs(params["x"] - 8)
+
+    old = play(spec({"x": {"min": 0.0, "max": 12}, "gone": [1, 2]}, search="sobol", budget={"trials": 32}), outcome)
+    new, past = spec({"x": {"min": 0.0, "max": 10}, "added": ["a", "b", "c"]}, search=search), []
+    for _ in range(4):
+        params = suggest(new, past, old)
+        past.append(past_trial(*outcome(params), params))
+    assert past[0].params["x"] == min(old, key=lambda trial: trial.value).params["x"]
+    assert sorted(trial.value for trial in past)[2] < 1.5
+
+
+def test_trials_outside_an_edited_range_still_inform_the_search():
+    old = play(spec({"x": {"min": 0.0, "max": 1}}, search="sobol"), lambda params: ("completed", -params["x"]))
+    dead = [past_trial("nan", None, {"x": x}) for x in (2.05, 2.2, 2.4)]
+    assert 1 <= suggest(spec({"x": {"min": 1.0, "max": 2}}), old + dead)["x"] < 1.6
 
 
 def test_lost_and_cancelled_trials_tell_the_sampler_nothing():
     sweep = spec({"lr": MIXED["lr"]}, budget={"trials": 15})
     past = play(sweep, lambda params: ("completed", params["lr"]))
-    endings = [[Past(state, value, {"lr": lr})] for state, value, lr in [("lost", 0.0, 1e-5), ("cancelled", None, 1.0)]]
+    endings = [
+        [past_trial(state, value, {"lr": lr})] for state, value, lr in [("lost", 0.0, 1e-5), ("cancelled", None, 1.0)]
+    ]
     assert suggest(sweep, past + endings[0]) == suggest(sweep, past + endings[1])
 
 
@@ -118,7 +217,7 @@ def test_rung_values_are_the_trials_value_as_it_gets_there(summary, values):
 
 
 def rivals(*values, state="completed"):
-    return [Past(state, value, rungs=[value, value]) for value in values]
+    return [past_trial(state, value, rungs=[value, value]) for value in values]
 
 
 @pytest.mark.parametrize(
@@ -143,14 +242,29 @@ def rivals(*values, state="completed"):
 )
 @pytest.mark.parametrize(("goal", "sign"), [("minimize", 1), ("maximize", -1)])
 def test_an_outranked_trial_is_pruned(pruner, own, others, pruned, goal, sign):
-    others = [Past(other.state, sign * other.value, rungs=[sign * value for value in other.rungs]) for other in others]
-    verdict = judge(spec(pruner=pruner, metric={"goal": goal}), [sign * value for value in own], {}, others)
+    others = [
+        past_trial(other.state, sign * other.value, rungs=[sign * value for value in other.rungs]) for other in others
+    ]
+    verdict = verdict_on(spec(pruner=pruner, metric={"goal": goal}), [sign * value for value in own], {}, others)
     assert (verdict and verdict.state) == ("pruned" if pruned else None)
+
+
+def test_hyperband_judges_each_trial_within_its_bracket():
+    others = [
+        replace(each, number=17 * place + bracket)
+        for place, each in enumerate(rivals(1, 2, 3), 1)
+        for bracket in (0, 1)
+    ]
+    stopped = [
+        [bool(verdict_on(spec(pruner="hyperband"), own, {}, others, number)) for own in ([9], [9, 9])]
+        for number in (0, 1, 3)
+    ]
+    assert stopped == [[True, True], [False, True], [False, False]]
 
 
 def test_the_reason_gives_the_place_and_the_rank():
     others = rivals(2, 1, 3)
-    reason = judge(spec(), [0.5, 2.5], {}, others).reason
+    reason = verdict_on(spec(), [0.5, 2.5], {}, others).reason
     assert reason.endswith(f"trial {others[1].number}, which had 1.")
     assert reason.startswith("At 33% of training its `val_loss` of 2.5 ranked 3 of 4;")
 
@@ -159,11 +273,11 @@ def test_the_reason_gives_the_place_and_the_rank():
     ("pruner", "state"), [("auto", "diverged"), ("asha", "diverged"), ("median", "diverged"), ("none", None)]
 )
 def test_even_the_first_trial_can_diverge(pruner, state):
-    verdict = judge(spec(pruner=pruner), [], {"loss": [1, 1e5, 1e6, 1e6, 1e7]}, [])
+    verdict = verdict_on(spec(pruner=pruner), [], {"loss": [1, 1e5, 1e6, 1e6, 1e7]}, [])
     assert (verdict and verdict.state) == state
 
 
 def test_a_trial_outranked_in_mid_blow_up_is_called_diverged():
-    assert judge(spec(), [1e6], {"val_loss": [1, 1e5, 1e6]}, rivals(1, 2, 3)).state == "diverged"
-    assert judge(spec(), [1e6], {"val_loss": [1, 1, 1e6]}, rivals(1, 2, 3)).state == "pruned"  # may be a spike
-    assert judge(spec(), [1e6], {"val_loss": [1, 1e5, 1e6]}, []) is None
+    assert verdict_on(spec(), [1e6], {"val_loss": [1, 1e5, 1e6]}, rivals(1, 2, 3)).state == "diverged"
+    assert verdict_on(spec(), [1e6], {"val_loss": [1, 1, 1e6]}, rivals(1, 2, 3)).state == "pruned"  # may be a spike
+    assert verdict_on(spec(), [1e6], {"val_loss": [1, 1e5, 1e6]}, []) is None

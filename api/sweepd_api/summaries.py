@@ -1,6 +1,7 @@
 """Turns rows into what people read."""
 
 import math
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import groupby
@@ -9,24 +10,28 @@ from sweepd.findings import Note, Split
 from sweepd.protocol import END_STATES, TRIAL_STATES, AttemptInfo, Curve, SweepInfo, TrialInfo, TrialState
 from sweepd.spec import Constant
 from sweepd.text import listed
+from sweepd_api.queue import usage
 from sweepd_api.store import AttemptRow, Point, SweepRow, Transaction, TrialRow
 
 DRAWN_POINTS = 400
+USUAL_FINALISTS, LAST_STRETCH = 3, 2 / 3  # for an estimate that does not wait for the search to load
 
 
 def sweep_info(tx: Transaction, sweep: SweepRow) -> SweepInfo:
     found = tx.trials.counts(sweep.id)
     counts = {state: found[state] for state in TRIAL_STATES if state in found}
-    best = tx.trials.best(sweep.id, sweep.spec.metric.goal)
+    best = tx.trials.best(sweep)
+    lacks_reason = best is None and (sweep.reason is None or sweep.state == "finished")
     return SweepInfo(
         id=sweep.id,
         name=sweep.name,
         state=sweep.state,
         best=trial_info(sweep, best) if best else None,
-        reason=sweep.reason or (None if best else _why_no_best(tx, sweep, counts)),
+        reason=" ".join(filter(None, [_why_no_best(tx, sweep, counts) if lacks_reason else "", sweep.reason])) or None,
         paused_itself=sweep.state == "paused" and sweep.reason is not None,
         counts=counts,
         max_trials=sweep.max_trials,
+        budget_used=_budget_used(tx, sweep, counts),
         seconds_left=_seconds_left(tx, sweep, counts) if sweep.state == "running" else None,
         warnings=list(_warnings(tx, sweep)),
         spec=sweep.spec,
@@ -47,7 +52,9 @@ def trial_info(sweep: SweepRow, trial: TrialRow) -> TrialInfo:
         split=Split(**trial.split) if trial.split else None,
         attempts=trial.attempts,
         retry_of=trial.retry_of,
-        progress=_progress(sweep, trial),
+        confirms=trial.confirms,
+        seed=sweep.spec.seed if trial.seed is None else trial.seed,
+        progress=trial.progress_in(sweep),
         metrics=trial.metrics,
         worker=trial.worker,
         started_at=datetime.fromtimestamp(trial.started_at, UTC),
@@ -66,11 +73,6 @@ def drawn_curve(sweep: SweepRow, trial: TrialRow, points: Sequence[Point]) -> Cu
     return Curve(trial=trial.number, progress=[progress[i] for i in kept], values=[points[i].value for i in kept])
 
 
-def _progress(sweep: SweepRow, trial: TrialRow) -> float | None:
-    length = trial.length or sweep.bare_length
-    return 1.0 if trial.state == "completed" else min(trial.position / length, 1.0) if length else None
-
-
 def _why_no_best(tx: Transaction, sweep: SweepRow, counts: Mapping[TrialState, int]) -> str:
     ended = {state: count for state, count in counts.items() if state in END_STATES}
     if not counts and sweep.state == "running":
@@ -83,19 +85,37 @@ def _why_no_best(tx: Transaction, sweep: SweepRow, counts: Mapping[TrialState, i
     return f"{summary} ({tally}). Trial {example.number}: {example.reason}"
 
 
+def _budget_used(tx: Transaction, sweep: SweepRow, counts: Mapping[TrialState, int]) -> float:
+    budget, ended = sweep.spec.budget, sum(counts.get(state, 0) for state in END_STATES)
+    if sweep.state == "finished":
+        return 1
+    shares = [ended / sweep.max_trials if sweep.max_trials else 0]
+    if budget.full_trainings:
+        shares.append(sum(trial.progress_in(sweep) or 0 for trial in tx.trials.of(sweep.id)) / budget.full_trainings)
+    if budget.time:
+        shares.append(usage.measure(tx, sweep.id).elapsed / budget.time)
+    return min(max(shares), 1)
+
+
 def _seconds_left(tx: Transaction, sweep: SweepRow, counts: Mapping[TrialState, int]) -> float | None:
-    """The trials to come are taken to last as long as the ended ones did, on today's workers."""
-    workers = tx.attempts.recent_workers(sweep.id, tx.now)
+    """The trials to come are taken to cost what the others did, on today's workers."""
+    workers = min(tx.attempts.recent_workers(sweep.id, tx.now), sweep.spec.concurrency or math.inf)
     if not workers:
         return None
-    running = tx.trials.of(sweep.id, states=["running"])
-    ages = [tx.now - trial.started_at for trial in running]
-    paces = [age / done for age, trial in zip(ages, running, strict=True) if (done := _progress(sweep, trial))]
-    typical = tx.trials.mean_seconds(sweep.id) or (sum(paces) / len(paces) if paces else None)
-    if typical is None:
-        return None
-    to_start = sweep.max_trials - sum(counts.values()) + counts.get("queued", 0)
-    return (to_start * typical + sum(max(typical - age, 0) for age in ages)) / workers
+    budget, timing, trials = sweep.spec.budget, usage.measure(tx, sweep.id), tx.trials.of(sweep.id)
+    trainings = sum(trial.progress_in(sweep) or 0 for trial in trials)
+    estimates = [budget.time - timing.elapsed] if budget.time else []
+    if trainings and budget.full_trainings:
+        estimates.append((budget.full_trainings - trainings) * timing.worked / trainings / workers)
+    if trainings and sweep.max_trials is not None:
+        halted = [timing.held.get(trial.id, 0) for trial in trials if trial.state not in ("queued", "running")]
+        pace = timing.worked / trainings
+        to_start = sweep.max_trials - len(trials) + counts.get("queued", 0)
+        unfinished = sum(1 - (trial.progress_in(sweep) or 0) for trial in trials if trial.state == "running")
+        finalists = min(counts.get("paused", 0), USUAL_FINALISTS) * LAST_STRETCH
+        typical = statistics.fmean(halted) if halted else pace
+        estimates.append((to_start * typical + (unfinished + finalists) * pace) / workers)
+    return max(min(estimates), 0) if estimates else None
 
 
 def _warnings(tx: Transaction, sweep: SweepRow) -> Iterator[str]:

@@ -27,8 +27,12 @@ def submit(
     for path in spec.data.values():
         if not path.startswith("/"):
             raise Refused(f"data: expected absolute paths on the workers, {got(path)}.", 422)
+    if mistake := spec.space.impossibility():
+        raise Refused(f"constraints: {mistake.message}", 422)
     sweep_id = "".join(secrets.choice(_ID_LETTERS) for _ in range(8))
     with store.write() as tx:
+        if spec.warm_start:
+            spec = spec.model_copy(update={"warm_start": _warm_start(tx, spec.warm_start, spec)})
         sweep = tx.sweeps.add(sweep_id, spec, source, tx.now, request_id or sweep_id)
         if sweep.id == sweep_id:
             tx.record(sweep, "submitted", "")
@@ -104,6 +108,16 @@ def events(store: Store, sweep_id: str, number: int | None, after: int | None, l
 def files(store: Store, sweep_id: str, number: int) -> TrialFiles:
     with store.read() as tx:
         return tx.outputs.of(_trial(tx, sweep_id, number).id)
+
+
+def _warm_start(tx: Transaction, id_or_name: str, spec: SweepSpec) -> str:
+    named = tx.sweeps.newest(before=None, limit=1, name=id_or_name, source=None)
+    old = tx.sweeps.find(id_or_name) or next(iter(named), None)
+    if old is None:
+        raise Refused(f"warm_start: there is no sweep `{id_or_name}` here; `sweepd status` lists them.", 422)
+    if old.spec.metric.goal != spec.metric.goal or not old.spec.parameters.keys() & spec.space.axes.keys():
+        raise Refused(f"warm_start: sweep {old.id} has another goal, or none of these parameters; name another.", 422)
+    return old.id
 
 
 def _page(rows: Sequence[Row], limit: int, cursor: Callable[[Row], int], item: Callable[[Row], Item]) -> Page[Item]:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from sweepd import __version__
-from sweepd.cli import commands, steering, tokens
+from sweepd.cli import answers, commands, steering, tokens
 from sweepd.errors import InputError, SweepdError
 from sweepd.parts import load_part
 from sweepd.text import printable
@@ -18,17 +18,20 @@ _OWN = (
     commands.status,
     commands.trials,
     commands.best,
+    answers.report,
+    answers.export,
     commands.logs,
     commands.events,
     commands.workers,
     steering.pause,
     steering.resume,
     steering.cancel,
+    steering.edit,
     steering.retry,
     steering.delete,
 )
 _FROM_PARTS = ("serve", "worker", "backup")
-_LATER = ("watch", "report", "export", "edit")
+_LATER = ("watch",)
 
 
 def _show_version(wanted: bool) -> None:

@@ -55,8 +55,9 @@ class Progress:
 
     def _news(self, info: SweepInfo, trial: TrialInfo) -> Text:
         ended = sum(each.state in END_STATES for each in self._trials.values())
+        done = f"{info.budget_used:.0%}" if info.spec.budget.limits_compute else f"{ended}/{info.max_trials}"
         left = "" if info.seconds_left is None else f", {duration(info.seconds_left)} left"
-        return Text.assemble(f"[{ended}/{info.max_trials}{left}] ", views.trial_line(info, trial, self._reason(trial)))
+        return Text.assemble(f"[{done}{left}] ", views.trial_line(info, trial, self._reason(trial)))
 
     def _reason(self, trial: TrialInfo) -> str | None:
         """An error is shown once."""
@@ -71,6 +72,6 @@ class Progress:
         shown = sorted(by_interest[-min(room, 20) :], key=lambda trial: trial.number)
         bar = Table.grid(padding=(0, 2))
         best = f", best {info.spec.metric.name} {brief(info.best.value)}" if info.best else ""
-        bar.add_row(ProgressBar(info.max_trials, info.ended_trials, width=20), views.line(views.progress(info) + best))
+        bar.add_row(ProgressBar(1, info.budget_used, width=20), views.line(views.progress(info) + best))
         table = TrialTable(info, shown, one_line_each=True) if shown else Text("Starting the workers…", "dim")
         return Group(Text(), table, Text(), bar)

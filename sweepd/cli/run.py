@@ -104,6 +104,8 @@ def run_sweep(file: Path, settings: Settings, crew: Crew, *, port: int, resume: 
             views.line(f"To carry on{', once the code is corrected' if info.paused_itself else ''}: {again}"),
             soft_wrap=True,
         )
+    if info.best:
+        console.print(views.line(f"To see what it learned: {_command(settings, 'report', info.id)}"), soft_wrap=True)
     console.print(views.line(f"To see the page again: {_command(settings, 'serve')}"), soft_wrap=True)
     if info.state == "paused":
         return 128 + shutdown.signal if shutdown.signal else 1

@@ -45,6 +45,30 @@ def cancel(sweep: SweepName, server: Server = None, token: Token = None, db: Db 
     _say(f"Sweep {found.id} is cancelled.")
 
 
+def edit(
+    sweep: SweepName,
+    changes: Annotated[
+        list[str],
+        typer.Argument(metavar="KEY=VALUE...", help="Such as lr.max=10, 'batch_size=[32, 64]', budget.trials=60."),
+    ],
+    server: Server = None,
+    token: Token = None,
+    db: Db = None,
+    home: Home = None,
+) -> None:
+    """Change a sweep's parameters, constraints, budget, concurrency or confirm. A finished one may run again."""
+    from sweepd.cli import views
+    from sweepd.spec.editing import read_assignments
+
+    client = open_client(server, token, db, home)
+    found = client.sweep(sweep)
+    found.edit(**read_assignments(changes, found._info.spec))
+    views.console(stderr=True).print(views.search_space(found._info.spec))
+    spent = f" {found._info.reason or 'Its budget is spent; raise that too, as with budget.trials=N.'}"
+    outlook = {"finished": spent, "running": _if_unserved(client._connection.url)}.get(found._info.state, "")
+    _say(f"Sweep {found.id} is edited, and {found._info.state}.{outlook}")
+
+
 def retry(
     sweep: SweepName,
     trials: Annotated[list[int] | None, typer.Argument(min=0, metavar="[TRIAL]...", help="Their numbers.")] = None,

@@ -15,17 +15,17 @@ from rich.text import Text
 
 from sweepd.protocol import SweepInfo, TrialInfo
 from sweepd.settings import Settings
-from sweepd.spec import Constant
+from sweepd.spec import Constant, SweepSpec
 from sweepd.spec.load import LoadedSweep
-from sweepd.text import brief, counted, duration, in_words, printable, shortened, without_numbers
+from sweepd.text import brief, counted, duration, in_words, listed, printable, shortened, without_numbers
 
 MOST_CAUSES = 6
 
 _STYLES = {
     **dict.fromkeys(["completed", "finished"], "green"),
     **dict.fromkeys(["running", "queued", "busy", "started", "resumed", "submitted"], "cyan"),
-    **dict.fromkeys(["pruned", "cancelled", "idle", "left"], "dim"),
-    **dict.fromkeys(["diverged", "oom", "paused", "handed_back", "expired"], "yellow"),
+    **dict.fromkeys(["pruned", "cancelled", "idle", "left", "paused", "edited"], "dim"),
+    **dict.fromkeys(["diverged", "oom", "handed_back", "expired"], "yellow"),
 }
 _UNREMARKABLE = ("completed", "pruned", "cancelled", "queued", "running", "paused")
 
@@ -59,6 +59,8 @@ def state(name: str, text: str | None = None) -> Text:
 
 def progress(info: SweepInfo) -> str:
     left = "" if info.seconds_left is None else f", about {duration(max(info.seconds_left, 1))} left"
+    if info.spec.budget.limits_compute or info.max_trials is None:
+        return f"{counted(info.ended_trials, 'trial')} ended, {info.budget_used:.0%} of the budget{left}"
     return f"{info.ended_trials} of {counted(info.max_trials, 'trial')}{left}"
 
 
@@ -72,6 +74,8 @@ def swept(info: SweepInfo) -> list[str]:
 
 def setting(trial: TrialInfo, name: str) -> str:
     """With what ran instead, if its batches were cut."""
+    if name not in trial.params:
+        return "-"
     asked, ran = trial.params[name], trial.settings[name]
     return shortened(brief(asked) if asked == ran else f"{brief(asked)}→{brief(ran)}", 40)
 
@@ -83,7 +87,6 @@ def warnings(texts: Iterable[str]) -> list[Text]:
 def reading(loaded: LoadedSweep) -> RenderableType:
     """How a sweep file was understood."""
     spec, shipment = loaded.spec, loaded.shipment
-    size = f" of {spec.grid_size:,} settings" if spec.grid_size else ""
     code = (
         f"{counted(len(shipment.files), 'file')}, {shipment.size / 1e3:,.0f} kB, from {shipment.folder}"
         if shipment
@@ -94,22 +97,37 @@ def reading(loaded: LoadedSweep) -> RenderableType:
         ("code", code or spec.code or "none is shipped"),
         *(("data", f"{link} -> {target}") for link, target in spec.data.items()),
         ("metric", f"{spec.metric.goal} the {spec.metric.summary} {spec.metric.name}"),
-        (
-            "search",
-            f"{spec.search}, {counted(spec.max_trials, 'trial')}{size}, pruner {spec.pruner}, seed {spec.seed}",
-        ),
     ]
     if "stall_timeout" in spec.model_fields_set and isinstance(spec.stall_timeout, float):
         rows.append(("hung", f"after {duration(spec.stall_timeout)} without progress"))
     if spec.resources.host_memory:
         rows.append(("memory", f"at most {in_words(spec.resources.host_memory)} on the host"))
-    parameters = [(name, shortened(parameter.describe(), 200)) for name, parameter in spec.parameters.items()]
+    return Group(line(f"Sweep {spec.name}", "bold"), _pairs(rows), search_space(spec), *warnings(loaded.warnings))
+
+
+def search_space(spec: SweepSpec) -> RenderableType:
+    size = f" of {spec.grid_size:,} settings" if spec.grid_size else ""
+    limits = [
+        spec.max_trials and counted(spec.max_trials, "trial") + size,
+        spec.budget.full_trainings and f"{spec.budget.full_trainings:g} full trainings",
+        spec.budget.time and duration(spec.budget.time),
+    ]
+    budget = listed(map(str, filter(None, limits)), "or")
+    rows = [
+        ("search", f"{spec.search}, {budget}, pruner {spec.pruner}, seed {spec.seed}"),
+        ("at once", spec.concurrency and f"at most {counted(spec.concurrency, 'trial')}"),
+        *(("first", brief(spec.space.filled(point))) for point in spec.start_with[:3]),
+        ("warm", spec.warm_start and f"starts from sweep {spec.warm_start}"),
+        ("confirm", spec.confirm and f"the top {spec.confirm.top}, on {spec.confirm.seeds} more seeds each"),
+    ]
+    parameters = [
+        (name, shortened(parameter.describe(), 200) + (f", when {parameter.when}" if parameter.when else ""))
+        for name, parameter in spec.parameters.items()
+    ]
     return Group(
-        line(f"Sweep {spec.name}", "bold"),
-        _pairs(rows),
+        _pairs((name, str(text)) for name, text in rows if text),
         line("Parameters", "bold"),
-        _pairs(parameters),
-        *warnings(loaded.warnings),
+        _pairs([*parameters, *(("only if", rule) for rule in spec.constraints)]),
     )
 
 
@@ -125,11 +143,12 @@ def sweep_table(infos: Sequence[SweepInfo]) -> RenderableType:
 
 
 def trial_line(info: SweepInfo, trial: TrialInfo, reason: str | None) -> Text:
+    again = "" if trial.confirms is None else f" (trial {trial.confirms} on seed {trial.seed})"
     value = "" if trial.value is None else f", {info.spec.metric.name} {brief(trial.value)}"
-    settings = ", ".join(f"{name}={setting(trial, name)}" for name in swept(info))
+    settings = ", ".join(f"{name}={setting(trial, name)}" for name in swept(info) if name in trial.params)
     reason = f": {reason}" if reason else ""
     notes = f" [notes: {', '.join(note.kind for note in trial.notes)}]" if trial.notes else ""
-    return line(f"trial {trial.number} {trial.state}{value} ({settings}){reason}{notes}")
+    return line(f"trial {trial.number}{again} {trial.state}{value} ({settings}){reason}{notes}")
 
 
 def best(info: SweepInfo, trial: TrialInfo, folder: Path) -> RenderableType:
@@ -140,10 +159,15 @@ def best(info: SweepInfo, trial: TrialInfo, folder: Path) -> RenderableType:
     settings = yaml.safe_dump(trial.settings, sort_keys=False, allow_unicode=True, width=10_000).splitlines()
     return Group(
         line(f"# Best: trial {trial.number}, {figures}", "bold green"),
+        *([line("# It won on fresh seeds; `sweepd report` has their means.")] * _is_confirmed(info)),
         *([line(f"# Its files: {folder}", "dim")] if folder.is_dir() else []),
         *(line(f"# Note: {note.message}", "yellow") for note in trial.notes),
         *map(line, settings),
     )
+
+
+def _is_confirmed(info: SweepInfo) -> bool:
+    return info.spec.confirm is not None and info.state == "finished"
 
 
 def summary(info: SweepInfo, trials: Sequence[TrialInfo], settings: Settings) -> RenderableType:

@@ -28,6 +28,8 @@ class TrialInfo(Message):
     split: Split | None = Field(description="What ran, if its batches had to be cut to fit in memory.")
     attempts: int
     retry_of: int | None = Field(description="The trial that it runs again.")
+    confirms: int | None = Field(description="The leader that it runs again on another seed.")
+    seed: int
     progress: float | None = Field(description="The share of a full training done, where that is known.")
     metrics: dict[str, float] = Field(description="The latest value of everything that was reported.")
     worker: str | None
@@ -45,10 +47,13 @@ class SweepInfo(Message):
     name: str
     state: SweepState
     best: TrialInfo | None
-    reason: str | None = Field(description="Why the sweep failed, paused itself, or has no best trial.")
+    reason: str | None = Field(
+        description="Why the sweep failed, paused itself, used up its space, or has no best trial."
+    )
     paused_itself: bool = Field(description="Because its trials all failed alike.")
     counts: dict[TrialState, int]
-    max_trials: int
+    max_trials: int | None = Field(description="Null when only compute limits them.")
+    budget_used: float = Field(description="The share of whichever budget is nearest its end.")
     seconds_left: float | None
     warnings: list[str]
     spec: SweepSpec
@@ -82,7 +87,7 @@ class AttemptInfo(Message):
 
     number: int
     worker: str
-    ending: Literal["finished", "handed_back", "set_aside", "expired", "cancelled"] | None
+    ending: Literal["finished", "paused", "handed_back", "set_aside", "expired", "cancelled"] | None
     resumed_from: int | None = Field(description="The step of the checkpoint that it was given.")
     started_at: datetime
     ended_at: datetime | None

@@ -89,6 +89,8 @@ class Batch(Write):
     log: Annotated[str, Field(max_length=MAX_LOG_PER_BATCH), STORABLE] = ""
     findings: list[Findings] = Field([], max_length=MAX_FINDINGS_PER_BATCH)
     verdict_due: bool = False
+    can_pause: bool = False
+    start_seconds: Amount | None = Field(None, description="From the claim to the first step.")
 
     @model_validator(mode="after")
     def _limit_points(self) -> Self:
@@ -98,7 +100,7 @@ class Batch(Write):
 
 
 class Verdict(Message):
-    state: Literal["pruned", "diverged"]
+    state: Literal["pruned", "diverged", "paused"]
     reason: str
 
 
@@ -118,6 +120,7 @@ class Outcome(Message):
 class Finish(Write):
     outcome: Outcome | None = Field(description="Null hands the trial back, to be run again.")
     why: Sentence | None = Field(None, description="Why it is handed back, if not because the worker is stopping.")
+    pauses: bool = Field(False, description="It is handed back because it was told to pause.")
     bad_checkpoint: bool = Field(False, description="The one that it was given cannot be used.")
     files: Manifest | None = Field(None, description="What is in `trial.dir`; null leaves what the server has.")
     weights: StoredFile | None = None

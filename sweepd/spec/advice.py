@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from sweepd.spec.mistakes import Mistake
 from sweepd.spec.model import SweepSpec
@@ -19,14 +20,20 @@ def doubts(spec: SweepSpec) -> Iterator[Mistake]:
         yield Mistake(("metric",), f"`{spec.metric.name}` will be minimised; if higher is better, write `{fix}`.")
     for name, parameter in spec.parameters.items():
         yield from (Mistake(("parameters", name), doubt) for doubt in _parameter_doubts(name, parameter))
+        if parameter.when and not any(name in params for params in islice(spec.space.survey(0), 2_000)):
+            yield Mistake(
+                ("parameters", name, "when"), "this seems never to hold, so no trial would get the parameter."
+            )
+    if spec.warm_start and spec.search in ("grid", "random", "sobol"):
+        yield Mistake(("warm_start",), f"`search: {spec.search}` does not learn; use `auto`.")
     size = spec.grid_size
-    if size and size < spec.max_trials:
+    if size and spec.max_trials and size < spec.max_trials:
         yield Mistake(
             ("search",),
             f"{spec.max_trials} trials will repeat some of the {counted(size, 'setting')} there are; "
             "`search: grid` runs each once.",
         )
-    if size and size > spec.max_trials and spec.search == "grid":
+    if size and spec.max_trials and size > spec.max_trials and spec.search == "grid":
         yield Mistake(("budget",), f"only the first {spec.max_trials} of the grid's {size:,} cells will run.")
 
 

@@ -71,6 +71,17 @@ def read_document(path: Path) -> Document:
         raise SpecError(f"{path}: it is nested too deeply, or an alias refers to itself.") from None
 
 
+def read_value(text: str, key: str) -> Any:
+    """One value from the command line, by the same rules as in a file."""
+    try:
+        root = yaml.compose(text, _Composer)
+        return None if root is None else _Builder(Path(key)).build(root, ())
+    except (yaml.YAMLError, RecursionError):
+        raise SpecError(
+            f"{key}: its value is not valid YAML; check the brackets, and quote it for the shell."
+        ) from None
+
+
 def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:

@@ -39,6 +39,10 @@ def _seconds(written: object) -> object:
     return _amount(written, _SECONDS, 0.1, 365 * 86_400, "`auto`, null, or a time such as `90s`, `10m` or `2h`")
 
 
+def _span(written: object) -> float:
+    return _amount(written, _SECONDS, 0.1, 365 * 86_400, "a time such as `90s`, `10m` or `2h`")
+
+
 def _memory(written: object) -> int:
     return round(_amount(written, _BYTES, 10**6, 2**53, "a size of 1MB or more, such as `500MB` or `16GB`"))
 
@@ -48,6 +52,7 @@ def _checkpoint_size(written: object) -> int:
 
 
 _WRITTEN_TIME = BeforeValidator(_seconds, json_schema_input_type=float | str | None)
+Span = Annotated[float, BeforeValidator(_span, json_schema_input_type=float | str)]
 StallTimeout = Annotated[float | Literal["auto"] | None, _WRITTEN_TIME]
 
 

@@ -36,6 +36,8 @@ def load_sweep(source: Source, *, home: Path) -> LoadedSweep:
         written = SweepSpec.model_validate(document.content)
     except ValidationError as error:
         raise document.error(*explain(error.errors())) from None
+    if mistake := written.space.impossibility():
+        raise document.error(mistake)
 
     folder = (document.path.parent if document.path else Path()).resolve()
     code = _code_folder(document, written, folder)

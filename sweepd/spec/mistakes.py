@@ -61,12 +61,10 @@ def got(value: object) -> str:
     return f"got {reprlib.repr(value)}"
 
 
-def one_of(*words: str, later: Collection[str] = ()) -> BeforeValidator:
+def one_of(*words: str) -> BeforeValidator:
     def check(value: object) -> object:
         if value in words:
             return value
-        if isinstance(value, str) and value in later:
-            raise ValueError(f"`{value}` is not supported by this version of sweepd; use {listed(words, 'or')}.")
         spelling = str(value) if value is not None else "none"
         raise ValueError(f"expected {listed(words, 'or')}, {got(value)}{did_you_mean(spelling, words)}")
 

@@ -4,14 +4,16 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from sweepd.spec.limits import Checkpoints, Resources, StallTimeout
+from sweepd.spec.limits import Checkpoints, Resources, Span, StallTimeout
 from sweepd.spec.mistakes import Section, got, mistakes_at, one_of
-from sweepd.spec.parameters import Parameter, is_number
+from sweepd.spec.parameters import Parameter, PlainData, Rule, is_number
+from sweepd.spec.space import Space
 from sweepd.text import storable
 
 DEFAULT_TRIALS = 30
@@ -46,6 +48,9 @@ def _whole(value: object) -> object:
 
 
 WHOLE = BeforeValidator(_whole)  # `1e3` trials is a thousand
+ONE_OR_MORE = BeforeValidator(lambda written: [written] if isinstance(written, str | Mapping) else written or [])
+Search = Literal["auto", "grid", "random", "sobol", "tpe", "gp"]
+Pruner = Literal["auto", "none", "median", "asha", "hyperband"]
 Text = Annotated[str, BeforeValidator(_text)]
 Name = Annotated[Text, AfterValidator(_name)]
 
@@ -79,38 +84,48 @@ class Metric(Section):
 
 
 class Budget(Section):
-    later_keys = ("full_trainings", "time")
+    """Whichever is reached first ends the sweep."""
+
     example = "{trials: 60}"
 
     trials: Annotated[int, Field(strict=True, ge=1, le=MAX_TRIALS), WHOLE] | None = None
+    full_trainings: Annotated[float, Field(strict=True, gt=0, le=MAX_TRIALS)] | None = None
+    time: Span | None = None
+
+    @property
+    def limits_compute(self) -> bool:
+        return bool(self.full_trainings or self.time)
+
+
+class Confirm(Section):
+    """Runs the leaders again on fresh seeds, once the search is over."""
+
+    example = "{top: 3, seeds: 5}"
+
+    top: Annotated[int, Field(strict=True, ge=1, le=20), WHOLE] = 3
+    seeds: Annotated[int, Field(strict=True, ge=2, le=100), WHOLE] = 5
 
 
 class SweepSpec(Section):
     """A sweep: the same keys as the sweep file, with the same short forms."""
 
-    later_keys = (
-        "command",
-        "constraints",
-        "concurrency",
-        "start_with",
-        "confirm",
-        "preload",
-    )
+    later_keys = ("command", "preload")
     example = "{run: train.py:train, parameters: {lr: [0.1, 0.01]}}"
 
     name: Name = "sweep"
     run: Text
     metric: Metric = Metric()
     parameters: dict[Name, Parameter]
-    search: Annotated[
-        Literal["auto", "grid", "random", "sobol", "tpe"],
-        one_of("auto", "grid", "random", "sobol", "tpe", later=["gp"]),
-    ] = "auto"
-    pruner: Annotated[
-        Literal["auto", "none", "median", "asha"],
-        one_of("auto", "none", "median", "asha", later=["hyperband"]),
-    ] = "auto"
+    constraints: Annotated[list[Rule], Field(max_length=100), ONE_OR_MORE] = Field(default_factory=list)
+    start_with: Annotated[list[dict[Name, PlainData]], Field(max_length=1_000), ONE_OR_MORE] = Field(
+        default_factory=list
+    )
+    warm_start: Name | None = None
+    search: Annotated[Search, one_of(*get_args(Search))] = "auto"
+    pruner: Annotated[Pruner, one_of(*get_args(Pruner))] = "auto"
     budget: Budget = Budget()
+    concurrency: Annotated[int, Field(strict=True, ge=1, le=MAX_TRIALS), WHOLE] | None = None
+    confirm: Confirm | None = None
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**32), WHOLE] = 0
     code: Text | None = None
     data: dict[Text, Text] = Field(default_factory=dict)
@@ -170,30 +185,46 @@ class SweepSpec(Section):
         return env
 
     @model_validator(mode="after")
-    def _check_grid(self) -> Self:
+    def _check_space(self) -> Self:
+        if mistakes := dict(self.space.mistakes(self.start_with)):
+            raise mistakes_at(mistakes)
         if self.search != "grid":
             return self
         continuous = [name for name, parameter in self.parameters.items() if parameter.size is None]
         if continuous:
             message = "`search: grid` needs a list of values, or a range with a `step`."
             raise mistakes_at({("parameters", name): message for name in continuous})
-        if self.max_trials > MAX_TRIALS:
+        if (self.max_trials or 0) > MAX_TRIALS and not self.budget.limits_compute:
             message = f"the grid has more than {MAX_TRIALS:,} cells; shrink it, or set `budget: {{trials: N}}`."
             raise mistakes_at({("search",): message})
         return self
 
+    @cached_property
+    def space(self) -> Space:
+        return Space(self.parameters, self.constraints)
+
     @property
     def grid_size(self) -> int | None:
         """How many distinct settings there are; None when a range is continuous."""
-        sizes = [parameter.size for parameter in self.parameters.values()]
-        return None if None in sizes else math.prod(filter(None, sizes))
+        return self.space.size
 
     @property
-    def max_trials(self) -> int:
-        size = self.grid_size
-        wanted = self.budget.trials or (size if size and self.search == "grid" else DEFAULT_TRIALS)
-        return min(wanted, size) if size and self.search in ("grid", "auto") else wanted
+    def max_trials(self) -> int | None:
+        """None when only compute limits them."""
+        return min(filter(None, [self.budgeted_trials, self.distinct_trials]), default=None)
+
+    @property
+    def budgeted_trials(self) -> int | None:
+        if self.budget.trials or self.budget.limits_compute:
+            return self.budget.trials
+        return self.grid_size if self.search == "grid" else DEFAULT_TRIALS
+
+    @property
+    def distinct_trials(self) -> int | None:
+        """The most that a search which repeats no setting can run."""
+        return self.grid_size if self.search in ("grid", "auto") else None
 
     def stored(self) -> dict[str, Any]:
         """The explicit form, which leaves nothing to a default."""
-        return {**self.model_dump(mode="json"), "budget": {"trials": self.budget.trials or self.max_trials}}
+        budget = self.budget.model_dump(exclude_none=True) or {"trials": self.max_trials}
+        return {**self.model_dump(mode="json"), "budget": budget}

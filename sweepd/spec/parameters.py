@@ -4,10 +4,12 @@ import json
 import math
 from collections.abc import Mapping
 from decimal import Decimal
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, StrictBool, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, field_validator, model_validator
 
+from sweepd.spec.expression import parse
 from sweepd.spec.mistakes import SYNONYMS, Section, got, mistakes_at, one_of
 from sweepd.text import brief, nearest, storable
 
@@ -58,7 +60,28 @@ PlainData = Annotated[Any, AfterValidator(_plain_data)]
 Bound = Annotated[int | float, BeforeValidator(_bound)]
 
 
-class Range(Section):
+def _expression(text: str) -> str:
+    parse(text)
+    return text
+
+
+def _condition(written: object) -> object:
+    """`{optimizer: sgd}` is short for `optimizer == 'sgd'`."""
+    if not isinstance(written, Mapping):
+        return written
+    tests = (f"{name} {'in' if isinstance(value, list) else '=='} {value!r}" for name, value in written.items())
+    return " and ".join(tests)
+
+
+Rule = Annotated[str, AfterValidator(_plain_data), AfterValidator(_expression)]
+Condition = Annotated[Rule | None, BeforeValidator(_condition, json_schema_input_type=str | dict[str, Any] | None)]
+
+
+class _Conditional(Section):
+    when: Condition = Field(None, exclude_if=lambda when: when is None)
+
+
+class Range(_Conditional):
     """Any number from `min` to `max`, both included."""
 
     example = "{min: 1e-5, max: 1, log: true}"
@@ -102,7 +125,7 @@ class Range(Section):
             raise mistakes_at({("step",): f"expected a step above 0 that fits in the range, got {self.step}."})
         return self
 
-    @property
+    @cached_property
     def size(self) -> int | None:
         """How many values there are; None when the range is continuous."""
         if self.type == "float" and self.step is None:
@@ -116,6 +139,22 @@ class Range(Section):
     def index_of(self, value: float) -> int:
         return round((_decimal(value) - _decimal(self.min)) / _decimal(self.step or 1))
 
+    def admits(self, value: Any) -> bool:
+        return is_number(value) and self.min <= value <= self.max and self.own(value) == value
+
+    def own(self, value: float) -> int | float:
+        """The nearest of its values, with its type."""
+        if self.size is None:
+            return float(min(max(value, self.min), self.max))
+        return self.at(min(max(self.index_of(value), 0), self.size - 1))
+
+    def quantile(self, share: float) -> int | float:
+        if self.size and not self.log:
+            return self.at(min(int(share * self.size), self.size - 1))
+        margin = 0.5 if self.type == "int" else 0  # so that the two ends are as likely as their neighbours
+        low, high = self.min - margin, self.max + margin
+        return self.own(low ** (1 - share) * high**share if self.log else low + share * (high - low))
+
     def describe(self) -> str:
         scale = ", on a log scale" if self.log else f", in steps of {brief(self.step)}" if self.step else ""
         return f"{'an integer' if self.type == 'int' else 'a float'} from {self.min:g} to {self.max:g}{scale}"
@@ -125,7 +164,7 @@ def _decimal(number: float) -> Decimal:
     return Decimal(repr(number))
 
 
-class Choice(Section):
+class Choice(_Conditional):
     """One of a list. Numbers are searched in their order, with null last; anything else as categories."""
 
     example = "{values: [16, 32, 64]}"
@@ -148,22 +187,36 @@ class Choice(Section):
     def size(self) -> int:
         return len(self.values)
 
-    @property
+    @cached_property
     def ordered(self) -> bool:
         return all(value is None or is_number(value) for value in self.values)
 
-    @property
+    @cached_property
     def in_search_order(self) -> list[Any]:
         if not self.ordered:
             return self.values
         return sorted(self.values, key=lambda value: math.inf if value is None else value)
+
+    def admits(self, value: Any) -> bool:
+        return identity(value) in self._by_identity
+
+    def own(self, value: Any) -> Any:
+        """As it is listed: 1.0 for 1."""
+        return self._by_identity.get(identity(value), value)
+
+    def quantile(self, share: float) -> Any:
+        return self.in_search_order[min(int(share * self.size), self.size - 1)]
+
+    @cached_property
+    def _by_identity(self) -> dict[str, Any]:
+        return {identity(value): value for value in self.values}
 
     def describe(self) -> str:
         values = ", ".join(json.dumps(value, ensure_ascii=False) for value in self.in_search_order)
         return f"one of {values} ({'ordered' if self.ordered else 'categories'})"
 
 
-class Constant(Section):
+class Constant(_Conditional):
     """The same value in every trial."""
 
     example = "{value: 0.1}"
@@ -174,11 +227,16 @@ class Constant(Section):
     def size(self) -> int:
         return 1
 
+    def admits(self, value: Any) -> bool:
+        return identity(value) == identity(self.value)
+
     def describe(self) -> str:
         return f"always {json.dumps(self.value, ensure_ascii=False)}"
 
 
-_KIND_OF_KEY: dict[str, type[Section]] = {key: kind for kind in (Range, Choice, Constant) for key in kind.model_fields}
+_KIND_OF_KEY: dict[str, type[Section]] = {
+    key: kind for kind in (Range, Choice, Constant) for key in kind.model_fields if key != "when"
+}
 
 
 def _long_form(written: Any) -> object:

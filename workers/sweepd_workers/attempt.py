@@ -83,6 +83,8 @@ def _finish(assignment: Assignment, ending: Outcome | HandBack) -> Finish:
 def _summary(finish: Finish, refusal: str | None) -> str:
     if refusal:
         return f"was dropped. {refusal}"
+    if finish.pauses:
+        return "is paused."
     if finish.outcome is None:
         return f"was handed back{f': {finish.why}' if finish.why else '.'}"
     return f"ended as {finish.outcome.state}: {finish.outcome.reason}" if finish.outcome.reason else "ran to its end."

@@ -45,6 +45,7 @@ class Snapshot(Message):
 class HandBack(Message):
     why: str | None = None
     bad_checkpoint: bool = False
+    pauses: bool = False
 
 
 class FromTrial(Message):
@@ -54,6 +55,7 @@ class FromTrial(Message):
     question: int | None = None  # the trial is waiting for a verdict
     findings: Findings | None = None
     can_save: bool | None = None
+    has_started: bool = False  # its code, data and checkpoint are loaded
     snapshot: Snapshot | None = None
     hand_back: HandBack | None = None
     outcome: Outcome | None = None
@@ -63,6 +65,7 @@ class ToTrial(Message):
     answers: int = 0
     stop: Outcome | None = None
     suspend: bool = False  # save if possible, and hand the trial back
+    pause: bool = False  # save, and stop only if that worked
     no_saving: str | None = None
 
 

@@ -15,6 +15,7 @@ BEAT_SECONDS = 0.05
 class WorkerLink:
     def __init__(self, lines: Lines) -> None:
         self.must_suspend = False  # the worker is stopping
+        self.must_pause = False
         self.saving_refused: str | None = None  # why the worker wants no more checkpoints
         self._can_save = False
         self._lines = lines
@@ -42,6 +43,9 @@ class WorkerLink:
         self._can_save = can_save
         self._lines.send(FromTrial(can_save=can_save))
 
+    def announce_start(self) -> None:
+        self._lines.send(FromTrial(has_started=True))
+
     def offer(self, snapshot: Snapshot) -> None:
         self._lines.send(FromTrial(snapshot=snapshot))
 
@@ -50,6 +54,7 @@ class WorkerLink:
             message = ToTrial.model_validate_json(line)
             self._answered = max(self._answered, message.answers)
             self.must_suspend |= message.suspend
+            self.must_pause |= message.pause
             self.saving_refused = self.saving_refused or message.no_saving
             if message.stop:
                 self.stop(message.stop)
@@ -66,5 +71,7 @@ class WorkerLink:
     def hand_back(self, message: HandBack) -> None:
         """Stop with no result: the trial is to run again."""
         if self._outcome is None:
-            self._outcome = Outcome(state="failed", reason=message.why or "The worker is stopping.")
+            self._outcome = Outcome(
+                state="failed", reason=message.why or ("It is paused." if message.pauses else "The worker is stopping.")
+            )
             self._lines.send(FromTrial(hand_back=message))

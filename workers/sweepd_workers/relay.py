@@ -45,9 +45,9 @@ class Relay:
         self._ending: Outcome | HandBack | None = None
         self._deadline = math.inf
         self._next_look = 0.0
-        self._can_save = self._is_suspending = self._has_hung = False
+        self._is_suspending = self._has_hung = False
         self._has_metric = self._is_at_end = False
-        uplink.on_answer = lambda question: process.channel.send(ToTrial(answers=question, stop=self._verdict()))
+        uplink.on_answer = self._answer
 
     def follow(self) -> Outcome | HandBack:
         process = self._process
@@ -87,9 +87,12 @@ class Relay:
                 return outcome_of_child(self._output.recent) or ending
         return ending
 
+    def _answer(self, question: int) -> None:
+        self._process.channel.send(ToTrial(answers=question, stop=self._verdict(), pause=self._uplink.must_pause))
+
     def _verdict(self) -> Outcome | None:
         verdict = self._uplink.verdict
-        return Outcome(state=verdict.state, reason=verdict.reason) if verdict else None
+        return Outcome.model_validate(verdict.model_dump()) if verdict else None
 
     def _read_output(self) -> bool:
         try:
@@ -116,7 +119,9 @@ class Relay:
         if message.snapshot:
             self._courier.offer(message.snapshot)
         if message.can_save is not None:
-            self._can_save = message.can_save
+            self._uplink.can_pause = message.can_save
+        if message.has_started:
+            self._uplink.start_seconds = time.monotonic() - self._uplink.began
         if (outcome := message.outcome) and self._shutdown.requested and not self._is_whole(outcome):
             self._ending = self._ending or HandBack()
         elif outcome and outcome.diagnosis and getattr(self._ending, "state", None) == outcome.state:
@@ -154,12 +159,12 @@ class Relay:
             self._is_suspending = True
             if not self._uplink.refusal:
                 log.info("Stopping, once the trial has been handed back. A second signal stops at once.")
-            saves = self._can_save and not self._uplink.refusal
+            saves = self._uplink.can_pause and not self._uplink.refusal
             self._deadline = min(self._deadline, now + (self._grace if saves else ABANDON_SECONDS))
             refusal = self._uplink.refusal
             channel.send(ToTrial(stop=Outcome(state="failed", reason=refusal)) if refusal else ToTrial(suspend=True))
         if self._ending or self._uplink.verdict:
-            is_unwanted = isinstance(self._ending, HandBack)
+            is_unwanted = isinstance(self._ending, HandBack) and not self._ending.pauses
             self._deadline = min(self._deadline, now + (ABANDON_SECONDS if is_unwanted else UNWIND_SECONDS))
         if now >= self._deadline:
             self._process.kill()

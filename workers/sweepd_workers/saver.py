@@ -65,12 +65,17 @@ class CheckpointSaver:
             return True  # so that `save` obeys
         if self._parts is not None and link.saving_refused:
             self.turn_off(link.saving_refused)
-        self._is_optional = not (at_rung or link.must_suspend)
+        self._is_optional = not (at_rung or link.must_suspend or link.must_pause)
         return self._parts is not None and (not self._is_optional or time.monotonic() - self._last_save >= self._gap())
 
     def save(self, step: int) -> None:
         if self._parts is not None and not self._link.stopped():
-            self._save(step, self._parts)
+            is_saved = self._save(step, self._parts)
+            if self._link.must_pause and is_saved:
+                self._link.hand_back(HandBack(pauses=True))
+                raise TrialSuspended("It is paused.")
+            if self._link.must_pause and self._parts is not None:
+                self.turn_off("it could not be saved at a rung")
             if self._link.must_suspend:
                 self._link.hand_back(HandBack())
                 raise TrialSuspended("The worker is stopping.")
@@ -99,14 +104,14 @@ class CheckpointSaver:
         at_risk = min((time.monotonic() - self._started) * SHARE_AT_RISK, LONGEST_GAP)
         return max(SHORTEST_GAP, at_risk, (self._cost or 0) / SHARE_SPENT)
 
-    def _save(self, step: int, parts: Mapping[str, Stateful]) -> None:
+    def _save(self, step: int, parts: Mapping[str, Stateful]) -> bool:
         started, folder = time.monotonic(), self._task.staging / str(step)
         try:
             states = {name: part.state_dict() for name, part in parts.items()}
             if self._cost is None and self._is_optional:  # a large model's first save can wait
                 self._cost = min(_size_of(states), self._rules.max_size) / GUESSED_BYTES_PER_SECOND
                 if started - self._last_save < self._gap():
-                    return
+                    return False
             folder.mkdir()
             self._write({"format": FORMAT, "step": step, "parts": states}, folder / "state")
             self._mirror.copy_to(folder / "files")
@@ -117,10 +122,13 @@ class CheckpointSaver:
             else:
                 message = f"The checkpoint at step {step:,} failed, so any earlier one stands: {self._explain(error)}."
                 self._note("checkpoint_failed", message)
+            is_saved = False
         else:
+            is_saved = True
             self._link.offer(Snapshot(step=step, serial=states["reporter"]["serial"], folder=folder))
         self._last_save = time.monotonic()
         self._cost = self._last_save - started
+        return is_saved
 
     def _write(self, content: Any, path: Path) -> None:
         import torch

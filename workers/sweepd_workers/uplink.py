@@ -32,6 +32,9 @@ class Uplink:
     def __init__(self, connection: Connection, assignment: Assignment) -> None:
         self.refusal: str | None = None  # why the server takes no more from this attempt
         self.verdict: Verdict | None = None
+        self.must_pause = self.can_pause = False
+        self.start_seconds: float | None = None
+        self.began = time.monotonic()
         self.deliveries = 0
         self.timeout = max(assignment.lease_seconds / 3, 1)  # so that a dropped request does not cost the lease
         self.on_answer: Callable[[int], None] = lambda question: None
@@ -96,11 +99,13 @@ class Uplink:
         try:
             while isinstance(message := self._next_message(), tuple):
                 batch, question = message
-                self.verdict = self._connection.parse(Receipt, self._deliver("/worker/report", batch)).stop
+                verdict = self._connection.parse(Receipt, self._deliver("/worker/report", batch)).stop
+                self.must_pause = verdict is not None and verdict.state == "paused"
+                self.verdict = None if self.must_pause else verdict
                 with self._changed:
                     self._in_flight = math.inf
                     self._changed.notify_all()
-                if question or self.verdict:
+                if question or verdict:
                     self.on_answer(question)
             self._deliver_result(message.model_copy(update={"sequence": self._sequence + 1}))
         except InputError as error:
@@ -124,7 +129,8 @@ class Uplink:
             question, self._question = (0, self._question) if self._reports else (self._question, 0)
         self._sequence += 1
         news = {"reports": reports, "log": text, "findings": findings, "verdict_due": bool(question)}
-        return Batch.model_validate({"token": self._token, "sequence": self._sequence, **news}), question
+        standing = {"can_pause": self.can_pause, "start_seconds": self.start_seconds}
+        return Batch.model_validate({"token": self._token, "sequence": self._sequence, **news, **standing}), question
 
     def _has_news(self) -> bool:
         return bool(self._reports or self._findings or self._log)

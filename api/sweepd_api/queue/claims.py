@@ -1,27 +1,41 @@
-"""Gives a worker a trial: one that is waiting, or else a new one from the search."""
+"""Gives a worker a trial: one that is waiting, or else a paused or a new one, as the search plans."""
 
 import contextlib
 import logging
+import math
 import secrets
 import threading
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from sweepd.errors import Refused
 from sweepd.protocol import Assignment, Claim, ClaimRequest, Rules
+from sweepd.spec import SweepSpec
 from sweepd_api import search
-from sweepd_api.queue import presence
-from sweepd_api.queue.transitions import end_sweep
+from sweepd_api.queue import presence, scheduling
+from sweepd_api.queue.situations import situation_of, warm_start_of
+from sweepd_api.queue.transitions import add_extra, end_sweep
 from sweepd_api.store import FileStore, Store, SweepRow, Transaction, TrialRow
 
 log = logging.getLogger(__name__)
+
+_START = search.Step("start")
 
 # Guards nothing in the database. It only saves this server's threads from all computing the same suggestion.
 _taking_turns = threading.Lock()
 
 
 class _Outdated(Exception):
-    """Another server added a trial while the suggestion was being computed."""
+    """The sweep changed while the choice was being made."""
+
+
+class _Choice(NamedTuple):
+    """Made outside the write lock, from a sweep with this spec and this many trials."""
+
+    spec: SweepSpec
+    trial_count: int
+    step: search.Step | None
+    params: dict[str, Any] | None
 
 
 def claim(store: Store, files: FileStore, request: ClaimRequest, lease: float) -> Claim:
@@ -38,24 +52,29 @@ def claim(store: Store, files: FileStore, request: ClaimRequest, lease: float) -
         raise Refused(f"This server lacks the code of sweep {request.sweep}; check its SWEEPD_FILES.", 409)
     for sweep in candidates:
         with contextlib.suppress(Refused):  # it has just been deleted
-            if sweep.id not in bans and (assignment := _claim_from(store, sweep, request, lease)):
+            if sweep.id not in bans and (assignment := _claim_from(store, sweep.id, request, lease)):
                 return Claim(assignment=assignment, idle=False)
     reasons = (f"Set aside from sweep {sweep.id}: {bans[sweep.id]}" for sweep in candidates if sweep.id in bans)
     return Claim(assignment=None, idle=not candidates, set_aside=next(reasons, None))
 
 
-def _claim_from(store: Store, sweep: SweepRow, request: ClaimRequest, lease: float) -> Assignment | None:
-    while True:  # each further round means that some other claim succeeded
+def _claim_from(store: Store, sweep_id: str, request: ClaimRequest, lease: float) -> Assignment | None:
+    while True:  # each further round means that something else has changed the sweep
         with _taking_turns:
             with store.read() as tx:
-                needs_new = not _waiting(tx, sweep.id, request.worker, lease)
-                if needs_new and sum(tx.trials.counts(sweep.id).values()) >= tx.sweeps.get(sweep.id).max_trials:
+                sweep = tx.sweeps.get(sweep_id)
+                counts = tx.trials.counts(sweep_id)
+                if sweep.state != "running" or counts.get("running", 0) >= (sweep.spec.concurrency or math.inf):
                     return None
-                past = tx.trials.of(sweep.id) if needs_new else []
-            params = _suggest(store, sweep, _as_heard(past)) if needs_new else None
+                situation = None if _waiting(tx, sweep_id, request.worker, lease) else situation_of(tx, sweep)
+                earlier = warm_start_of(tx, sweep)
+            step = search.Plan(situation).next_step() if situation else None
+            if situation and step is None and counts.keys() & {"running", "queued"}:
+                return None
+            params = _suggest(store, situation, earlier, sweep_id) if situation and step == _START else None
             try:
                 with store.write() as tx:
-                    return _take(tx, sweep.id, request, lease, len(past), params)
+                    return _take(tx, sweep_id, request, lease, _Choice(sweep.spec, sum(counts.values()), step, params))
             except _Outdated:
                 continue
 
@@ -69,47 +88,51 @@ def _waiting(tx: Transaction, sweep_id: str, worker: str, lease: float) -> Trial
     return None
 
 
-def _as_heard(trials: list[TrialRow]) -> list[TrialRow]:
-    """The trials that the search chose, each as its latest retry left it. An excused one tells it nothing."""
-    heard: dict[int, TrialRow] = {}
-    origins: dict[int, int] = {}
-    for trial in trials:
-        origins[trial.number] = trial.number if trial.retry_of is None else origins[trial.retry_of]
-        heard[origins[trial.number]] = replace(trial, state="lost") if trial.is_excused else trial
-    return list(heard.values())
-
-
-def _suggest(store: Store, sweep: SweepRow, past: list[TrialRow]) -> dict[str, Any] | None:
+def _suggest(
+    store: Store, situation: search.Situation, earlier: Sequence[search.PastTrial], sweep_id: str
+) -> dict[str, Any] | None:
     try:
-        return search.suggest(sweep.spec, past)
+        return search.suggest(situation.spec, situation.trials, earlier)
     except Exception as error:  # one sweep must not block the queue for the others
-        log.exception("The search of sweep %s failed.", sweep.id)
+        log.exception("The search of sweep %s failed.", sweep_id)
         reason = f"The search could not choose a trial ({error!r:.200}); try another `search`, or narrower ranges."
         with store.write() as tx:
-            end_sweep(tx, tx.sweeps.get(sweep.id, lock=True), "failed", reason)
+            end_sweep(tx, tx.sweeps.get(sweep_id, lock=True), "failed", reason)
         return None
 
 
-def _take(
-    tx: Transaction,
-    sweep_id: str,
-    request: ClaimRequest,
-    lease: float,
-    number: int,
-    params: dict[str, Any] | None,
-) -> Assignment | None:
-    sweep = tx.sweeps.get(sweep_id, lock=True)
+def _take(tx: Transaction, sweep_id: str, request: ClaimRequest, lease: float, choice: _Choice) -> Assignment | None:
+    sweep, counts = tx.sweeps.get(sweep_id, lock=True), tx.trials.counts(sweep_id)
     if tx.attempts.by_claim(request.id):
         return _repeated(tx, request, lease)
-    if sweep.state != "running":
+    if sweep.state != "running" or counts.get("running", 0) >= (sweep.spec.concurrency or math.inf):
         return None
-    if waiting := _waiting(tx, sweep_id, request.worker, lease):
-        trial = waiting
-    elif params is None or tx.trials.of(sweep_id, numbers=[number]):
-        raise _Outdated
-    else:
-        trial = tx.trials.add(sweep_id, number, params, tx.now)
+    trial = _waiting(tx, sweep_id, request.worker, lease)
+    if trial is None:
+        if (choice.spec, choice.trial_count) != (sweep.spec, sum(counts.values())):
+            raise _Outdated
+        trial = _carry_out(tx, sweep, choice)
+    return _hand_over(tx, sweep, trial, request, lease) if trial else None
 
+
+def _carry_out(tx: Transaction, sweep: SweepRow, choice: _Choice) -> TrialRow | None:
+    step = choice.step
+    is_plain = step == _START and not sweep.spec.budget.limits_compute  # which nothing but another start can outdate
+    if not is_plain and search.Plan(situation_of(tx, sweep)).next_step() != step:
+        raise _Outdated
+    if step and step.number is not None:
+        trial = tx.trials.numbered(sweep, step.number)
+        why = f"No trial has completed, so it runs trial {trial.number} again, in full."
+        return trial if step.kind == "resume" else add_extra(tx, sweep.id, trial.params, why, retry_of=trial.number)
+    if choice.params is not None:
+        return tx.trials.add(sweep.id, choice.trial_count, choice.params, tx.now)
+    if step:
+        tx.sweeps.update(sweep.id, distinct_trials=choice.trial_count - sweep.retries)
+    scheduling.advance(tx, sweep.id)
+    return None
+
+
+def _hand_over(tx: Transaction, sweep: SweepRow, trial: TrialRow, request: ClaimRequest, lease: float) -> Assignment:
     token = secrets.token_hex(16)
     trial = tx.trials.update(
         trial.id, state="running", attempts=trial.attempts + 1, worker=request.worker, started_at=tx.now
@@ -146,7 +169,7 @@ def _assignment(tx: Transaction, sweep: SweepRow, trial: TrialRow, token: str, l
         sweep=sweep.id,
         number=trial.number,
         params=trial.params,
-        seed=spec.seed,
+        seed=spec.seed if trial.seed is None else trial.seed,
         run=spec.run,
         code=spec.code,
         data=spec.data,

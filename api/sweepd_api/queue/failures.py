@@ -12,7 +12,7 @@ SURE_FAILURES = 3  # of a kind that parameters rarely cause
 ALIKE_FAILURES = 5
 
 _FAILURES = ("failed", "crashed", "hung")
-_SCORED = ("completed", "pruned")
+_SCORED = ("completed", "pruned", "paused")
 
 
 def seek_second_opinion(tx: Transaction, sweep: SweepRow, attempt: AttemptRow, outcome: Outcome, lease: float) -> bool:
@@ -52,6 +52,8 @@ def weigh_failure(tx: Transaction, sweep: SweepRow, trial: TrialRow, *, is_sure:
         or not all(_is_like(each.reason, trial.reason) for each in ended)
     ):
         return
+    if tx.trials.of(sweep.id, states=["paused"], limit=1) and not all(each.rungs for each in ended):
+        return  # those have got further
     longest = max((each.ended_at or 0) - each.started_at for each in ended)
     if any(each.metrics and tx.now - each.started_at > 2 * longest for each in running):
         return  # that one has got further

@@ -7,6 +7,7 @@ _REFUSALS = {
     "cancelled": "the sweep was cancelled",
     "expired": "its lease ran out",
     "finished": "it has already finished",
+    "paused": "the trial was paused",
     "handed_back": "it was handed back",
     "set_aside": "it was left to another worker",
 }

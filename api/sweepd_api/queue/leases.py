@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from sweepd.errors import Refused, Unavailable
-from sweepd_api.queue import checkpoints, presence
+from sweepd_api.queue import checkpoints, presence, scheduling
 from sweepd_api.queue.transitions import end_attempt, end_trial, requeue
 from sweepd_api.store import AttemptRow, FileStore, Store, SweepRow, Transaction
 
@@ -57,7 +57,8 @@ def _expire(tx: Transaction, sweep: SweepRow, attempt: AttemptRow) -> None:
     else:
         end_attempt(tx, attempt, "expired")
         reason = f"Its worker vanished {MAX_LOST_WORKERS} times, last {attempt.worker}; check that machine."
-        end_trial(tx, sweep, attempt.trial_id, "lost", reason)
+        end_trial(tx, attempt.trial_id, "lost", reason)
+        scheduling.advance(tx, sweep.id)
 
 
 class LeaseWatcher:
@@ -75,6 +76,7 @@ class LeaseWatcher:
             extend_leases(self._store, self._lease)
         _take_back(self._store, lambda attempt, at: attempt.is_overdue(at) and time.monotonic() < deadline)
         self._last_pass, self._outages = now, outages
+        scheduling.keep_time(self._store)
         checkpoints.tidy(self._store, self._files)
         if now - self._last_housekeeping > HOUSEKEEPING_SECONDS:
             self._last_housekeeping = now
@@ -100,4 +102,4 @@ class LeaseWatcher:
                 log.warning("%s", error)
             except Exception:
                 log.exception("Could not check the leases; will try again.")
-            done.wait(min(self._lease / 4, 5))
+            done.wait(min(self._lease / 4, 2))

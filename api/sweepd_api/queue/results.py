@@ -7,9 +7,9 @@ from sweepd.memory import CURVES as MEMORY_CURVES
 from sweepd.protocol import EndState, Finish, Outcome, TrialFiles
 from sweepd.text import did_you_mean, listed, shortened
 from sweepd.watch import non_finite_reason
-from sweepd_api.queue import checkpoints, failures, presence
+from sweepd_api.queue import checkpoints, failures, presence, scheduling
 from sweepd_api.queue.holders import holder, known
-from sweepd_api.queue.transitions import end_attempt, end_trial, requeue, rung_values
+from sweepd_api.queue.transitions import end_attempt, end_trial, pause_trial, requeue, rung_values
 from sweepd_api.store import AttemptRow, FileStore, Store, SweepRow, Transaction, TrialRow
 
 
@@ -17,10 +17,16 @@ def finish(store: Store, files: FileStore, message: Finish, lease: float) -> Non
     with store.write() as tx:
         sweep = tx.sweeps.get(known(tx.attempts.by_token(message.token)).sweep_id, lock=True)
         attempt = known(tx.attempts.by_token(message.token, lock=True))
-        if attempt.ending in ("finished", "handed_back", "set_aside") and attempt.sequence == message.sequence:
+        if (
+            attempt.ending in ("finished", "paused", "handed_back", "set_aside")
+            and attempt.sequence == message.sequence
+        ):
             return
         tx.attempts.update(holder(attempt).id, sequence=message.sequence)
-        if message.outcome is None:
+        if message.outcome is None and message.pauses and attempt.paused_at:
+            pause_trial(tx, sweep, attempt)
+            scheduling.advance(tx, sweep.id)
+        elif message.outcome is None:
             _hand_back(tx, sweep, attempt, message, lease)
         elif not failures.seek_second_opinion(tx, sweep, attempt, message.outcome, lease):
             trial = tx.trials.get(attempt.trial_id)
@@ -46,16 +52,19 @@ def _settle(tx: Transaction, sweep: SweepRow, trial: TrialRow, message: Finish, 
     value = trial.value if outcome.value is None else outcome.value
     state, reason = _final_state(sweep.spec.metric.name, trial, outcome)
     files = tx.outputs.of(trial.id).files if message.files is None else message.files
-    tx.outputs.put(trial.id, TrialFiles(files=files, weights=message.weights if state == "completed" else None))
+    weights = message.weights if state == "completed" and trial.confirms is None else None
+    tx.outputs.put(trial.id, TrialFiles(files=files, weights=weights))
     if state == "completed":
         unread = outcome.unread if sweep.unread is None else [name for name in sweep.unread if name in outcome.unread]
         learned_length = sweep.length or (None if trial.length else trial.position or None)
         sweep = tx.sweeps.update(sweep.id, unread=unread, length=learned_length)
         tx.trials.update(trial.id, value=value, rungs=rung_values(tx, sweep, trial))
-        tx.outputs.keep_best_weights(sweep.id, sweep.spec.metric.goal, sweep.spec.checkpoints.keep)
+        keep, contestants = sweep.spec.checkpoints.keep, sweep.spec.confirm.top if sweep.spec.confirm else 0
+        tx.outputs.keep_best_weights(sweep.id, sweep.spec.metric.goal, keep and max(keep, contestants))
     else:
         tx.trials.update(trial.id, diagnosis=outcome.diagnosis, value=None if state == "nan" else trial.value)
-    end_trial(tx, sweep, trial.id, state, reason)
+    end_trial(tx, trial.id, state, reason)
+    scheduling.advance(tx, sweep.id)  # first, since a sweep that has ended need not pause itself
     never_reported = state == "failed" and outcome.state == "completed"
     failures.weigh_failure(
         tx, tx.sweeps.get(sweep.id), tx.trials.get(trial.id), is_sure=outcome.at_setup or never_reported

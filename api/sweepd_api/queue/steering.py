@@ -1,11 +1,17 @@
 """What people do to a sweep."""
 
-from collections.abc import Collection
+import json
+from collections.abc import Mapping
+from typing import Any
 
-from sweepd.errors import Refused
+from sweepd.errors import Refused, SpecError
 from sweepd.protocol import END_STATES
+from sweepd.spec.editing import edited
 from sweepd.spec.mistakes import got
-from sweepd_api.queue.transitions import end_sweep
+from sweepd.spec.model import MAX_TRIALS
+from sweepd.text import shortened, storable
+from sweepd_api.queue import scheduling
+from sweepd_api.queue.transitions import add_extra, end_sweep, rung_values
 from sweepd_api.store import FileStore, Store, SweepRow, Transaction, TrialRow
 
 
@@ -53,10 +59,28 @@ def retry(store: Store, sweep_id: str, number: int, request_id: str | None = Non
         trial = tx.trials.numbered(sweep, number)
         if trial.state not in END_STATES:
             raise Refused(f"Trial {number} is still {trial.state}; only one that has ended can be retried.", 409)
-        if sweep.state == "finished":
-            sweep = tx.sweeps.update(sweep_id, state="running", ended_at=None, resumed_at=tx.now)
-        _require_unended(sweep, "given more trials")
-        return _run_again(tx, sweep, [trial], request_id)
+        _require_unended(_reopened(tx, sweep), "given more trials")
+        return _run_again(tx, trial, request_id)
+
+
+def edit(store: Store, sweep_id: str, changes: Mapping[str, Any]) -> None:
+    """Its trials stay, and go on informing the search. A finished sweep runs again if there is now more to do."""
+    with store.write() as tx:
+        before = tx.sweeps.get(sweep_id, lock=True)
+        try:
+            spec = edited(before.spec, changes)
+        except SpecError as error:
+            raise Refused(str(error), 422) from None
+        _require_unended(_reopened(tx, before), "edited")
+        trials, distinct = tx.trials.of(sweep_id), spec.distinct_trials
+        if distinct is not None:
+            outside = sum(not (trial.is_extra or spec.space.contains(trial.params)) for trial in trials)
+            distinct = min(distinct + outside, MAX_TRIALS)
+        sweep = tx.sweeps.update(sweep_id, spec=spec.stored(), distinct_trials=distinct)
+        for trial in trials if spec.budget != before.spec.budget else ():  # its rungs depend on its budget
+            tx.trials.update(trial.id, rungs=rung_values(tx, sweep, trial))
+        tx.record(sweep, "edited", shortened(storable(json.dumps(changes, ensure_ascii=False)), 1_000))
+        scheduling.advance(tx, sweep_id)
 
 
 def delete(store: Store, files: FileStore, sweep_id: str) -> None:
@@ -78,19 +102,22 @@ def _excuse_failures(tx: Transaction, sweep: SweepRow) -> None:
     """They said nothing of their parameters. A grid that is to be covered whole gets its cells again."""
     ended = tx.trials.of(sweep.id, states=["failed", "crashed", "hung"])
     failures = [trial for trial in ended if not trial.is_excused and (trial.ended_at or 0) >= (sweep.resumed_at or 0)]
-    if sweep.spec.max_trials == sweep.spec.grid_size and sweep.spec.search in ("grid", "auto") and failures:
-        _run_again(tx, sweep, failures, None)
+    is_covered = sweep.spec.distinct_trials and sweep.spec.distinct_trials == sweep.spec.max_trials
     for trial in failures:
+        if is_covered:
+            _run_again(tx, trial)
         tx.trials.update(trial.id, is_excused=True)
 
 
-def _run_again(tx: Transaction, sweep: SweepRow, trials: Collection[TrialRow], request_id: str | None) -> int:
-    first = sum(tx.trials.counts(sweep.id).values())
-    for number, trial in enumerate(trials, first):
-        again = tx.trials.add(sweep.id, number, trial.params, tx.now, retry_of=trial.number, request_id=request_id)
-        tx.record(again, "queued", f"It runs trial {trial.number} again.")
-    tx.sweeps.update(sweep.id, retries=sweep.retries + len(trials))
-    return first
+def _run_again(tx: Transaction, trial: TrialRow, request_id: str | None = None) -> int:
+    origin = {"retry_of": trial.number, "request_id": request_id, "confirms": trial.confirms, "seed": trial.seed}
+    return add_extra(tx, trial.sweep_id, trial.params, f"It runs trial {trial.number} again.", **origin).number
+
+
+def _reopened(tx: Transaction, sweep: SweepRow) -> SweepRow:
+    if sweep.state != "finished":
+        return sweep
+    return tx.sweeps.update(sweep.id, state="running", reason=None, ended_at=None, winner=None, resumed_at=tx.now)
 
 
 def _require_unended(sweep: SweepRow, wish: str) -> None:

@@ -1,8 +1,9 @@
 """How attempts, trials and sweeps end, and how a trial goes back to the queue. Callers hold the sweep's lock."""
 
 import functools
+from typing import Any
 
-from sweepd.protocol import END_STATES, EndState, SweepState, TrialFiles
+from sweepd.protocol import Checkpoint, EndState, SweepState, TrialFiles
 from sweepd_api.store import AttemptRow, SweepRow, Transaction, TrialRow
 from sweepd_api.store.attempts import Ending
 from sweepd_api.store.trials import NOTHING_REPORTED
@@ -12,31 +13,40 @@ def end_attempt(tx: Transaction, attempt: AttemptRow, ending: Ending) -> None:
     tx.attempts.update(attempt.id, ended_at=tx.now, ending=ending)
 
 
+def add_extra(tx: Transaction, sweep_id: str, params: dict[str, Any], why: str, **origin: Any) -> TrialRow:
+    """Queues a trial beyond the budget."""
+    trial = tx.trials.add(sweep_id, sum(tx.trials.counts(sweep_id).values()), params, tx.now, **origin)
+    tx.record(trial, "queued", why)
+    tx.sweeps.update(sweep_id, retries=tx.sweeps.get(sweep_id).retries + 1)
+    return trial
+
+
 def requeue(tx: Transaction, sweep: SweepRow, attempt: AttemptRow, ending: Ending, why: str) -> None:
     """Takes the trial back to its newest checkpoint, or to its start."""
     end_attempt(tx, attempt, ending)
+    checkpoint = _rewind(tx, sweep, tx.trials.get(attempt.trial_id))
+    outlook = f"resumes from step {checkpoint.step:,}" if checkpoint else "starts again"
+    _tell(
+        tx, tx.trials.update(attempt.trial_id, state="queued", worker=None), ending, f"{why}, so the trial {outlook}."
+    )
+
+
+def pause_trial(tx: Transaction, sweep: SweepRow, attempt: AttemptRow) -> None:
+    """It waits at its rung, if its checkpoint from there has arrived."""
     trial = tx.trials.get(attempt.trial_id)
-    checkpoint = next(iter(tx.outputs.checkpoints(trial.id)), None)
-    tx.curves.cut(trial, checkpoint.serial if checkpoint else 0)
-    tx.layers.cut(trial, checkpoint.step if checkpoint else -1)
-    tx.outputs.put(trial.id, TrialFiles(files=checkpoint.files if checkpoint else {}, weights=None))
-
-    message = f"{why}, so the trial {f'resumes from step {checkpoint.step:,}' if checkpoint else 'starts again'}."
-    tx.record(trial, ending, message)
-    line = f"[sweepd] {message}\n"
-    tx.logs.add(trial.id, trial.log_size, line)
-    trial = tx.trials.update(trial.id, state="queued", worker=None, log_size=trial.log_size + len(line))
-    if checkpoint:
-        _recount(tx, sweep, trial)
+    checkpoint = _rewind(tx, sweep, trial)
+    if checkpoint and len(tx.trials.get(trial.id).rungs) >= len(trial.rungs) > 0:
+        end_attempt(tx, attempt, "paused")
+        message = f"It is paused at step {checkpoint.step:,}, and goes on if it proves to be among the best."
+        _tell(tx, tx.trials.update(trial.id, state="paused"), "paused", message)
     else:
-        tx.trials.update(trial.id, **NOTHING_REPORTED)
+        requeue(tx, sweep, attempt, "handed_back", "Its checkpoint did not arrive for a pause")
 
 
-def end_trial(tx: Transaction, sweep: SweepRow, trial_id: int, state: EndState, reason: str | None) -> None:
-    _close(tx, trial_id, state, reason)
-    counts = tx.trials.counts(sweep.id)
-    if sum(counts.get(state, 0) for state in END_STATES) >= sweep.max_trials:
-        end_sweep(tx, sweep, "finished")
+def end_trial(tx: Transaction, trial_id: int, state: EndState, reason: str | None) -> None:
+    tx.record(tx.trials.update(trial_id, state=state, reason=reason, ended_at=tx.now), state, reason or "")
+    tx.outputs.remove_checkpoints(trial_id)
+    tx.outputs.put(trial_id, tx.outputs.of(trial_id))  # so that its folder is tidied
 
 
 def end_sweep(tx: Transaction, sweep: SweepRow, state: SweepState, reason: str | None = None) -> None:
@@ -44,9 +54,12 @@ def end_sweep(tx: Transaction, sweep: SweepRow, state: SweepState, reason: str |
         return
     for attempt in tx.attempts.lock_open(sweep.id):
         end_attempt(tx, attempt, "cancelled")
-    for trial in tx.trials.of(sweep.id, states=["queued", "running"]):
+    for trial in tx.trials.of(sweep.id, states=["queued", "running", "paused"]):
         why = f"Its sweep {'failed' if state == 'failed' else 'was cancelled'}; submit it again to start over."
-        _close(tx, trial.id, "cancelled", why)
+        if trial.state == "paused":
+            end_trial(tx, trial.id, "pruned", "It was paused, behind other trials, when its sweep was stopped.")
+        else:
+            end_trial(tx, trial.id, "cancelled", why)
     tx.workers.lift_bans(sweep.id)
     tx.record(tx.sweeps.update(sweep.id, state=state, reason=reason, ended_at=tx.now), state, reason or "")
 
@@ -61,10 +74,24 @@ def rung_values(tx: Transaction, sweep: SweepRow, trial: TrialRow) -> list[float
     return search.rung_values(sweep.spec, measured)
 
 
-def _close(tx: Transaction, trial_id: int, state: EndState, reason: str | None) -> None:
-    tx.record(tx.trials.update(trial_id, state=state, reason=reason, ended_at=tx.now), state, reason or "")
-    tx.outputs.remove_checkpoints(trial_id)
-    tx.outputs.put(trial_id, tx.outputs.of(trial_id))  # so that its folder is tidied
+def _rewind(tx: Transaction, sweep: SweepRow, trial: TrialRow) -> Checkpoint | None:
+    checkpoint = next(iter(tx.outputs.checkpoints(trial.id)), None)
+    tx.curves.cut(trial, checkpoint.serial if checkpoint else 0)
+    tx.layers.cut(trial, checkpoint.step if checkpoint else -1)
+    tx.outputs.put(trial.id, TrialFiles(files=checkpoint.files if checkpoint else {}, weights=None))
+    if checkpoint:
+        _recount(tx, sweep, trial)
+    else:
+        tx.trials.update(trial.id, **NOTHING_REPORTED)
+    return checkpoint
+
+
+def _tell(tx: Transaction, trial: TrialRow, kind: str, message: str) -> None:
+    """In its events and in its log."""
+    tx.record(trial, kind, message)
+    line = f"[sweepd] {message}\n"
+    tx.logs.add(trial.id, trial.log_size, line)
+    tx.trials.update(trial.id, log_size=trial.log_size + len(line))
 
 
 def _recount(tx: Transaction, sweep: SweepRow, trial: TrialRow) -> None:

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 
-from sweepd.divergence import BASELINE
 from sweepd.errors import Refused
 from sweepd.findings import MAX_NOTES, Findings
 from sweepd.memory import CURVES as MEMORY_CURVES
-from sweepd.protocol import MAX_METRIC_NAMES, Batch, Receipt, Verdict
-from sweepd.watch import watched_losses
-from sweepd_api import search
+from sweepd.protocol import MAX_METRIC_NAMES, Batch, Receipt
+from sweepd_api.queue import verdicts
 from sweepd_api.queue.holders import holder
-from sweepd_api.queue.transitions import rung_values
 from sweepd_api.store import AttemptRow, Store, Transaction
 
 MAX_LOG_CHARACTERS = 20_000_000  # of all of a trial's attempts; a worker sends about a tenth of this for one
@@ -24,9 +21,13 @@ def report(store: Store, batch: Batch, lease: float) -> Receipt:
             _record(tx, attempt, batch)
         if batch.sequence > attempt.sequence and batch.findings:
             _record_findings(tx, attempt, batch.findings)
-    if attempt.verdict or not batch.verdict_due:
-        return Receipt(stop=attempt.verdict)
-    return Receipt(stop=_judge(store, attempt))
+        if attempt.start_seconds is None and batch.start_seconds is not None:
+            tx.attempts.update(attempt.id, start_seconds=batch.start_seconds)
+        if cannot_obey := attempt.verdict_state == "paused" and not batch.can_pause:
+            tx.attempts.update(attempt.id, verdict_state=None, verdict_reason=None, paused_at=None)
+    if cannot_obey or (batch.verdict_due and not attempt.verdict):
+        return Receipt(stop=verdicts.judge(store, attempt, can_pause=batch.can_pause))
+    return Receipt(stop=attempt.verdict)
 
 
 def _record(tx: Transaction, attempt: AttemptRow, batch: Batch) -> None:
@@ -64,23 +65,3 @@ def _record_findings(tx: Transaction, attempt: AttemptRow, news: Sequence[Findin
         if findings.layers:
             tx.layers.put(attempt.id, findings.layers)
     tx.trials.update(trial.id, notes=list(notes.values())[:MAX_NOTES], split=split)
-
-
-def _judge(store: Store, attempt: AttemptRow) -> Verdict | None:
-    """Thinks outside the write lock, then stores what it found."""
-    with store.read() as tx:
-        sweep, trial = tx.sweeps.get(attempt.sweep_id), tx.trials.get(attempt.trial_id)
-        rungs = rung_values(tx, sweep, trial)
-        losses = {
-            name: [point.value for point in tx.curves.of(trial, name)] for name in watched_losses(sweep.spec.metric)
-        }
-        if BASELINE in trial.metrics:
-            losses["loss"].insert(0, trial.metrics[BASELINE])
-        others = [other for other in tx.trials.of(sweep.id) if other.id != trial.id]
-    verdict = search.judge(sweep.spec, rungs, losses, others)
-    with store.write() as tx:
-        attempt = holder(tx.attempts.by_token(attempt.token, lock=True))
-        tx.trials.update(trial.id, rungs=rungs)
-        if verdict and not attempt.verdict:
-            tx.attempts.update(attempt.id, verdict_state=verdict.state, verdict_reason=verdict.reason)
-    return attempt.verdict or verdict

@@ -1,10 +1,11 @@
 """Submitting, reading and steering sweeps."""
 
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 
 from sweepd.protocol import Count, Event, Page, Resumption, Role, SweepInfo, TrialInfo
+from sweepd.protocol.report import SweepReport
 from sweepd.spec import SweepSpec
 from sweepd_api import sweeps
 from sweepd_api.queue import checkpoints, steering
@@ -63,6 +64,13 @@ def retry_trial(server: ThisServer, sweep_id: Text, number: Count, request_id: R
     return sweeps.trial(server.store, sweep_id, steering.retry(server.store, sweep_id, number, request_id))
 
 
+@router.patch("/{sweep_id}", dependencies=[SUBMITTERS], max_body_size=MAX_SWEEP_BYTES)
+def edit_sweep(server: ThisServer, sweep_id: Text, changes: dict[str, Any]) -> SweepInfo:
+    """Takes part of a sweep file: `parameters`, `constraints`, `budget`, `concurrency` or `confirm`."""
+    steering.edit(server.store, sweep_id, changes)
+    return sweeps.read(server.store, sweep_id)
+
+
 @router.delete("/{sweep_id}", status_code=204, dependencies=[ADMINS])
 def delete_sweep(server: ThisServer, sweep_id: Text) -> None:
     """Removes a sweep that is not running, with its trials and files, for good."""
@@ -94,6 +102,20 @@ def list_events(
 ) -> Page[Event]:
     """What has happened to the sweep, or to one of its trials, oldest first."""
     return sweeps.events(server.store, sweep_id, trial, after, limit)
+
+
+@router.get("/{sweep_id}/report", dependencies=[READERS], response_model=SweepReport)
+def read_report(
+    server: ThisServer, sweep_id: Text, format: Literal["json", "text", "markdown"] = "json"
+) -> SweepReport | Response:
+    """What the sweep has learned so far."""
+    from sweepd_api.report import report  # here, so that other reads do not wait for SciPy
+
+    found = report(server.store, sweep_id)
+    if format == "json":
+        return found
+    content, kind = (found.text(), "text/plain") if format == "text" else (found.markdown(), "text/markdown")
+    return Response(content, media_type=kind, headers={"X-Content-Type-Options": "nosniff"})
 
 
 def _as_seen_by(role: Role, sweep: SweepInfo) -> SweepInfo:

@@ -1,11 +1,13 @@
-"""Trials in, decision out. The study is rebuilt from the trials for each decision, so nothing is kept."""
+"""Trials in, decision out. Everything is worked out again from the trials for each decision, so nothing is kept."""
 
 import optuna
 
-from sweepd_api.search.history import PastTrial
-from sweepd_api.search.pruning import judge, rung_values, rungs_of
+from sweepd_api.search.history import PastTrial, Situation
+from sweepd_api.search.plan import Plan, Step
+from sweepd_api.search.pruning import judge
+from sweepd_api.search.rungs import rung_values, rungs_of
 from sweepd_api.search.sampling import suggest
 
-__all__ = ["PastTrial", "judge", "rung_values", "rungs_of", "suggest"]
+__all__ = ["PastTrial", "Plan", "Situation", "Step", "judge", "rung_values", "rungs_of", "suggest"]
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)  # it announces every study

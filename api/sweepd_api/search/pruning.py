@@ -1,65 +1,53 @@
-"""Decides whether a running trial goes on. Trials are compared at rungs: equal shares of a full training."""
+"""Decides whether a running trial goes on."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import optuna
-from optuna.pruners import BasePruner, MedianPruner, SuccessiveHalvingPruner
+from optuna.pruners import BasePruner, MedianPruner, NopPruner, SuccessiveHalvingPruner
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from sweepd.divergence import DivergenceDetector
 from sweepd.protocol import Verdict
-from sweepd.spec import Metric, SweepSpec
-from sweepd_api.search.history import PastTrial
+from sweepd_api.search.history import PastTrial, Situation
+from sweepd_api.search.plan import Plan
+from sweepd_api.search.rungs import REDUCTION
 
-REDUCTION = 3
-LEAST_RIVALS = 3
-
-_RUNGS: dict[str, list[float]] = {
-    "none": [],
-    "auto": [1 / REDUCTION**2, 1 / REDUCTION],
-    "asha": [1 / REDUCTION**2, 1 / REDUCTION],
-    "median": [tenth / 10 for tenth in range(1, 10)],
-}
-# A trial that led and then died would set a bar that no trial able to finish might clear.
-_RIVALS = {"running": TrialState.RUNNING, "completed": TrialState.COMPLETE, "pruned": TrialState.PRUNED}
-
-
-def rungs_of(spec: SweepSpec) -> list[float]:
-    return _RUNGS[spec.pruner]
-
-
-def rung_values(spec: SweepSpec, curve: Iterable[tuple[float, float]]) -> list[float]:
-    """A trial's value as it reached each rung, from its metric's `(progress, value)` points."""
-    rungs = rungs_of(spec)
-    values: list[float] = []
-    so_far = None
-    for progress, value in curve:
-        if (so_far := spec.metric.summarize(so_far, value)) is None:
-            break
-        values += [so_far for rung in rungs[len(values) :] if progress >= rung]
-    return values
+# The rung at which each of 17 trials in turn is first judged: Hyperband's 9, 5 and 3 for two rungs, interleaved.
+_BRACKETS = (0, 1, 0, 2, 0, 1, 0, 0, 1, 0, 2, 0, 1, 0, 0, 1, 2)
 
 
 def judge(
-    spec: SweepSpec,
-    rungs: Sequence[float],
+    situation: Situation,
+    trial: PastTrial,
     losses: Mapping[str, Iterable[float]],
-    others: Iterable[PastTrial],
+    *,
+    can_pause: bool = False,
+    by_rank: bool = True,
 ) -> Verdict | None:
-    """The verdict on a trial with these rung values and loss curves; None lets it go on."""
+    """The verdict on a trial with these loss curves; None lets it go on. `situation` has the other trials."""
+    spec = situation.spec
     if spec.pruner == "none":
         return None
+    trial = replace(trial, state="paused")
+    plan = Plan(replace(situation, trials=[*situation.trials, trial]))
+    study = optuna.create_study(direction=spec.metric.goal)
+    pruner: BasePruner = NopPruner()
+    if by_rank and trial.rungs and spec.pruner == "auto":
+        pruner = PausingPruner(plan, trial, can_pause)
+    elif by_rank and trial.rungs and not plan.is_last_hope(trial):
+        pruner = MedianPruner() if spec.pruner == "median" else SuccessiveHalvingPruner(1, REDUCTION)
+    study.add_trials(_as_told(situation, trial))
+
     detectors = [_replay(name, curve) for name, curve in losses.items()]
-    rivals = [trial for trial in others if trial.state in _RIVALS and trial.rungs]
-    study = optuna.create_study(direction=spec.metric.goal, pruner=DivergencePruner(_by_rank(spec), detectors))
-    study.add_trials(_frozen(trial.rungs, _RIVALS[trial.state], trial.value) for trial in rivals)
-    study.add_trial(_frozen(rungs, TrialState.RUNNING, judged=True))
-    if not study.pruner.prune(study, study.get_trials(deepcopy=False)[-1]):
+    if not DivergencePruner(pruner, detectors).prune(study, study.get_trials(deepcopy=False)[-1]):
         return None
     for detector in detectors:
         if detector.blown_up:  # the better explanation, even when it was its rank that stopped it
             return Verdict(state="diverged", reason=detector.reason())
-    return Verdict(state="pruned", reason=_outranked(spec.metric, rungs_of(spec), rungs, rivals))
+    if isinstance(pruner, PausingPruner) and pruner.fate == "pause":
+        return Verdict(state="paused", reason="It waits to see how other trials do.")
+    return Verdict(state="pruned", reason=plan.why_stopped(trial))
 
 
 class DivergencePruner(BasePruner):
@@ -73,19 +61,14 @@ class DivergencePruner(BasePruner):
         return any(detector.diverged for detector in self._detectors) or self._by_rank.prune(study, trial)
 
 
-class PatientHalvingPruner(SuccessiveHalvingPruner):
-    """Successive halving that stops no trial for losing to only one or two others."""
+class PausingPruner(BasePruner):
+    """Halts a trial that the plan has no use for just now. A study knows no pauses or budgets, so it asks the plan."""
+
+    def __init__(self, plan: Plan, trial: PastTrial, can_pause: bool) -> None:
+        self.fate = plan.fate(trial, can_pause=can_pause)
 
     def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
-        arrived = sum(trial.last_step in other.intermediate_values for other in study.get_trials(deepcopy=False))
-        return arrived > LEAST_RIVALS and super().prune(study, trial)
-
-
-def _by_rank(spec: SweepSpec) -> BasePruner:
-    if spec.pruner == "median":
-        return MedianPruner()
-    halving = PatientHalvingPruner if spec.pruner == "auto" else SuccessiveHalvingPruner
-    return halving(min_resource=1, reduction_factor=REDUCTION)
+        return self.fate != "go_on"
 
 
 def _replay(name: str, curve: Iterable[float]) -> DivergenceDetector:
@@ -95,26 +78,24 @@ def _replay(name: str, curve: Iterable[float]) -> DivergenceDetector:
     return detector
 
 
-def _frozen(
-    rungs: Sequence[float], state: TrialState, value: float | None = None, *, judged: bool = False
-) -> FrozenTrial:
+def _as_told(situation: Situation, trial: PastTrial) -> list[FrozenTrial]:
+    """The rivals that Optuna's own pruners compare it with, and last the trial itself."""
+    rivals = [] if situation.spec.pruner == "auto" else [other for other in situation.trials if other.is_alive]
+    first = 0
+    if situation.spec.pruner == "hyperband":
+        first = _BRACKETS[trial.number % len(_BRACKETS)]
+        rivals = [other for other in rivals if _BRACKETS[other.number % len(_BRACKETS)] == first]
+    told = [_frozen(other, other.rungs[first:], other.rungs[first:]) for other in rivals if other.rungs[first:]]
+    return [*told, _frozen(trial, trial.rungs[first:], trial.rungs[first:-1])]
+
+
+def _frozen(trial: PastTrial, reached: Sequence[float], passed: Sequence[float]) -> FrozenTrial:
     """Rung k is Optuna's step 3**k. Halving reads rivals only from the attributes that it leaves at each
     rung it has judged, so those are put back."""
-    passed = rungs[:-1] if judged else rungs
+    is_complete = trial.state == "completed"
     return create_trial(
-        state=state,
-        value=value if state == TrialState.COMPLETE else None,
-        intermediate_values={REDUCTION**rung: reached for rung, reached in enumerate(rungs)},
-        system_attrs={f"completed_rung_{rung}": reached for rung, reached in enumerate(passed)},
-    )
-
-
-def _outranked(metric: Metric, shares: Sequence[float], own: Sequence[float], rivals: Sequence[PastTrial]) -> str:
-    rung = len(own) - 1
-    theirs = {trial.number: trial.rungs[rung] for trial in rivals if len(trial.rungs) > rung}
-    ahead = sum(metric.cost(value) < metric.cost(own[rung]) for value in theirs.values())
-    leader = min(theirs, key=lambda number: metric.cost(theirs[number]))
-    return (
-        f"At {shares[rung]:.0%} of training its `{metric.name}` of {own[rung]:.4g} ranked {ahead + 1} of "
-        f"{len(theirs) + 1}; try settings nearer those of trial {leader}, which had {theirs[leader]:.4g}."
+        state=TrialState.COMPLETE if is_complete else TrialState.RUNNING,
+        value=trial.value if is_complete else None,
+        intermediate_values={REDUCTION**rung: value for rung, value in enumerate(reached)},
+        system_attrs={f"completed_rung_{rung}": value for rung, value in enumerate(passed)},
     )

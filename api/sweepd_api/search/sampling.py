@@ -1,103 +1,140 @@
 """Chooses the next trial's parameters."""
 
-import math
+import warnings
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import optuna
-from optuna.samplers import BaseSampler, RandomSampler, TPESampler
-from optuna.trial import FrozenTrial, TrialState, create_trial
+from optuna.samplers import BaseSampler, GPSampler, RandomSampler, TPESampler
+from optuna.trial import FrozenTrial, TrialState
 from scipy.stats import qmc
 
-from sweepd.spec import Metric, SweepSpec
+from sweepd.spec import SweepSpec
 from sweepd.spec.parameters import identity
-from sweepd_api.search.history import PastTrial
-from sweepd_api.search.space import Params, Space
+from sweepd.spec.space import MOST_ENUMERATED, Params
+from sweepd_api.search.coordinates import Cube
+from sweepd_api.search.distributions import Distributions
+from sweepd_api.search.guided import RankSampler
+from sweepd_api.search.history import DEAD, UNDER_WAY, PastTrial, ranked
 
-STARTUP_TRIALS = 10
+STARTUP_TRIALS = 10  # for Optuna's samplers
+OWN_STARTUP_TRIALS = 6  # and one more for each axis, up to a third of a small budget
+FIRST_REACH = 0.3  # the first point lies in this middle share of each range
+REACH_PER_TRIAL = 1 / 8
+MOST_FEATURES = 20  # beyond these, TPE does the work of the Gaussian process
 GOOD_SHARE = 0.1  # TPE imitates this share of the trials, so that many must have survived
 REDRAWS = 8
-
-_SCORED = ("completed", "pruned")
-_DEAD = ("nan", "diverged", "oom", "hung", "crashed", "failed")
-_UNDER_WAY = ("queued", "running", "paused")
+MOST_SKIPPED_CELLS = 40 * MOST_ENUMERATED
 
 
-def suggest(spec: SweepSpec, past: Sequence[PastTrial]) -> Params:
-    """The parameters of trial number `len(past)`. The same sweep and past give the same answer."""
-    space, number, size = Space(spec.parameters), len(past), spec.grid_size
-    if spec.search == "grid" or (spec.search == "auto" and size == spec.max_trials):
-        return space.cell(number)
-    draws = _draws(spec, space, past)
-    if spec.search != "auto" or size is None:
-        return next(draws)
+def suggest(spec: SweepSpec, past: Sequence[PastTrial], earlier: Sequence[PastTrial] = ()) -> Params | None:
+    """The parameters of the next trial, or None if none are left. `earlier` are the trials of a warm start.
 
-    # Every trial has the same seed, so running a setting again would teach nothing.
-    taken = {identity(dict(trial.params)) for trial in past}
-    for params in draws:
-        if identity(params) not in taken:
-            return params
-    start = _seed(spec.seed, number, REDRAWS)
-    cells = (space.cell((start + offset) % size) for offset in range(number + 1))
-    return next(params for params in cells if identity(params) not in taken)
-
-
-def _draws(spec: SweepSpec, space: Space, past: Sequence[PastTrial]) -> Iterator[Params]:
-    """The search's first choice, then others in case that one is taken."""
-    learns = spec.search in ("auto", "tpe") and _enough_to_learn_from(past)
-    if spec.search == "sobol" or (spec.search == "auto" and not learns):
-        yield _sobol_point(space, spec.seed, len(past))
-    told = _as_told(space, spec.metric, past) if learns else []
-    for draw in range(REDRAWS):
-        seed = _seed(spec.seed, len(past), draw)
-        sampler: BaseSampler = TPESampler(seed=seed, n_startup_trials=0) if learns else RandomSampler(seed)
-        study = optuna.create_study(sampler=sampler)
-        study.add_trials(told)
-        yield space.decode(study.ask(space.distributions).params)
-
-
-def _seed(*parts: int) -> int:
-    """A rebuilt sampler with one fixed seed would draw the same point every time."""
-    return int(np.random.SeedSequence(parts).generate_state(1)[0])
-
-
-def _sobol_point(space: Space, seed: int, number: int) -> Params:
-    if not space.distributions:
-        return space.decode({})
-    sequence = qmc.Sobol(len(space.distributions), rng=seed)
-    if number:
-        sequence.fast_forward(number)
-    return space.from_unit_cube(sequence.random(1)[0].tolist())
-
-
-def _enough_to_learn_from(past: Sequence[PastTrial]) -> bool:
-    scored = sum(trial.state in _SCORED for trial in past)
-    ended = scored + sum(trial.state in _DEAD for trial in past)
-    return ended >= STARTUP_TRIALS and scored >= GOOD_SHARE * ended
-
-
-def _as_told(space: Space, metric: Metric, past: Sequence[PastTrial]) -> list[FrozenTrial]:
-    """Every ended trial is told as complete, with its rank as its value.
-
-    Told that a trial failed, TPE learns nothing and keeps sampling there; told that it completed with an
-    infinite loss, TPE ranks it above the pruned ones. Trials under way are told too, to be kept away from.
+    The same sweep and trials give the same answer.
     """
-    ended = [trial for trial in past if trial.state in _SCORED or trial.state in _DEAD]
-    standings = [_standing(metric, trial) for trial in ended]
-    rank_of = {standing: rank for rank, standing in enumerate(sorted(set(standings)))}
-    distributions = space.distributions
-    return [
-        create_trial(params=space.encode(trial.params), distributions=distributions, value=rank_of[standing])
-        for trial, standing in zip(ended, standings, strict=True)
-    ] + [
-        create_trial(params=space.encode(trial.params), distributions=distributions, state=TrialState.RUNNING)
-        for trial in past
-        if trial.state in _UNDER_WAY
-    ]
+    return _Choosing(spec, past, earlier).choose()
 
 
-def _standing(metric: Metric, trial: PastTrial) -> tuple[float, float]:
-    """Sorts the completed first, then the pruned by how far they got, then the dead."""
-    if trial.state in _DEAD or trial.value is None:
-        return math.inf, 0.0
-    return -math.inf if trial.state == "completed" else -len(trial.rungs), metric.cost(trial.value)
+class _Choosing:
+    def __init__(self, spec: SweepSpec, past: Sequence[PastTrial], earlier: Sequence[PastTrial]) -> None:
+        self._spec, self._space, self._past = spec, spec.space, past
+        self._earlier = earlier if spec.search in ("auto", "tpe", "gp") else ()
+        self._distributions = Distributions(spec.space)
+
+    def choose(self) -> Params | None:
+        fresh_starts = (params for params in self._starts() if identity(params) not in self._taken)
+        for source in (fresh_starts, self._proposals(), self._space.survey(self._seed(REDRAWS))):
+            for params in filter(self._is_wanted, source):
+                return params
+        return None
+
+    def _is_wanted(self, params: Params) -> bool:
+        """Every trial has the same seed, so running a setting again would teach nothing."""
+        is_repeat = self._spec.search in ("auto", "grid") and identity(params) in self._taken
+        return not is_repeat and self._space.allows(params)
+
+    @cached_property
+    def _taken(self) -> set[str]:
+        return {identity(dict(trial.params)) for trial in self._past}
+
+    def _starts(self) -> Iterator[Params]:
+        yield from map(self._space.filled, self._spec.start_with)
+        finished = [trial for trial in self._earlier if trial.state == "completed"]
+        if finished and len(self._past) <= len(self._spec.start_with):
+            best, axes = min(finished, key=lambda trial: self._spec.metric.cost(trial.value or 0)), self._space.axes
+            yield self._space.filled(
+                {name: it for name, it in best.params.items() if name in axes and axes[name].admits(it)}
+            )
+
+    def _proposals(self) -> Iterator[Params]:
+        """The search's first choice, then others in case that one is not wanted."""
+        spec, cells, number = self._spec, self._space.cells, len(self._past)
+        is_covered = spec.search == "auto" and spec.grid_size == spec.max_trials and not spec.budget.limits_compute
+        if cells and (spec.search == "grid" or is_covered or cells == 1):
+            first = max(number - len(spec.start_with), 0)
+            yield from (self._space.cell((first + skip) % cells) for skip in range(min(cells, MOST_SKIPPED_CELLS)))
+        elif spec.search in ("auto", "tpe", "gp") and (evidence := self._evidence()):
+            yield from self._learned(*evidence)
+        elif spec.search in ("auto", "sobol"):
+            yield from self._spread_out()
+        else:
+            yield from (self._ask(RandomSampler(self._seed(draw))) for draw in range(REDRAWS))
+
+    def _evidence(self) -> tuple[list[PastTrial], np.ndarray] | None:
+        """Each sweep's trials are ranked among themselves, since their code or their data may differ."""
+        (own, own_scores), (old, old_scores) = (ranked(self._spec.metric, it) for it in (self._past, self._earlier))
+        told, needed = own + old, STARTUP_TRIALS
+        if self._spec.search == "auto":
+            small_budget = max((self._spec.max_trials or 10**6) // 3, OWN_STARTUP_TRIALS)
+            needed = min(OWN_STARTUP_TRIALS + len(self._space.axes), small_budget, 2 * STARTUP_TRIALS)
+        survivors = sum(trial.state not in DEAD for trial in told)
+        has_enough = len(told) >= needed and survivors >= (1 if self._is_guided else GOOD_SHARE * len(told))
+        return (told, np.concatenate([own_scores, old_scores])) if has_enough else None
+
+    @cached_property
+    def _cube(self) -> Cube:
+        return Cube(self._space)
+
+    @property
+    def _is_guided(self) -> bool:
+        return self._spec.search == "auto" and len(self._cube.owners) <= MOST_FEATURES
+
+    def _learned(self, told: list[PastTrial], scores: np.ndarray) -> Iterator[Params]:
+        distributions = self._distributions
+        if self._is_guided:
+            tried = [trial.params for trial in self._past]
+            yield self._ask(RankSampler(self._cube, distributions, told, scores, tried, self._is_wanted, self._seed(0)))
+            return
+        # All are told as complete, with their ranks. Told that a trial failed, TPE learns nothing and keeps sampling
+        # there; told of an infinite loss, it ranks that above the pruned. Those under way are to be kept away from.
+        scored = zip(told, scores.tolist(), strict=True)
+        unscored = (trial for trial in self._past if trial.state in UNDER_WAY and not trial.rungs)
+        fields = [(trial, {"value": score}) for trial, score in scored]
+        trials = [
+            distributions.frozen(trial.params, **each)
+            for trial, each in (*fields, *((trial, {"state": TrialState.RUNNING}) for trial in unscored))
+            if distributions.holds(trial.params)
+        ]
+        sampler = GPSampler if self._spec.search == "gp" else TPESampler
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            samplers = [sampler(seed=self._seed(draw), n_startup_trials=1) for draw in range(REDRAWS)]
+        yield from (self._ask(each, trials) for each in samplers)
+
+    def _spread_out(self) -> Iterator[Params]:
+        """Sobol points. With `auto` the first keep near the middle, where people put what they expect to work."""
+        number = len(self._past)
+        reach = min(FIRST_REACH + number * REACH_PER_TRIAL, 1) if self._spec.search == "auto" else 1
+        sequence = qmc.Sobol(len(self._space.axes), rng=self._spec.seed)
+        if number:
+            sequence.fast_forward(number)
+        yield self._space.at((0.5 + (sequence.random(1)[0] - 0.5) * reach).tolist())
+
+    def _ask(self, sampler: BaseSampler, trials: Sequence[FrozenTrial] = ()) -> Params:
+        study = optuna.create_study(sampler=sampler)
+        study.add_trials(trials)
+        return self._distributions.decode(study.ask(self._distributions.by_name).params)
+
+    def _seed(self, draw: int) -> int:
+        """A rebuilt sampler with one fixed seed would draw the same point every time."""
+        return int(np.random.SeedSequence([self._spec.seed, len(self._past), draw]).generate_state(1)[0])

@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, func, insert, select, update
 from sweepd.protocol import Verdict
 from sweepd_api.store.schema import attempts, trials
 
-Ending = Literal["finished", "handed_back", "set_aside", "expired", "cancelled"]
+Ending = Literal["finished", "paused", "handed_back", "set_aside", "expired", "cancelled"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class AttemptRow:
     claim_id: str
     worker: str
     sequence: int
-    verdict_state: Literal["pruned", "diverged"] | None
+    verdict_state: Literal["pruned", "diverged", "paused"] | None
     verdict_reason: str | None
     started_at: float
     expires_at: float
@@ -29,6 +29,8 @@ class AttemptRow:
     ending: Ending | None
     resumed_from: int | None
     kept_until: int | None
+    start_seconds: float | None
+    paused_at: float | None
 
     @property
     def verdict(self) -> Verdict | None:
@@ -59,6 +61,9 @@ class Attempts:
 
     def of(self, trial_id: int) -> list[AttemptRow]:
         return self._where(attempts.c.trial_id == trial_id)
+
+    def of_sweep(self, sweep_id: str) -> list[AttemptRow]:
+        return self._where(trials.c.sweep_id == sweep_id)
 
     def set_aside_from(self, trial_id: int) -> set[str]:
         return {attempt.worker for attempt in self.of(trial_id) if attempt.ending == "set_aside"}

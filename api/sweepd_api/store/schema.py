@@ -51,6 +51,8 @@ sweeps = Table(
     Column("request_id", Text),
     Column("retries", Integer, nullable=False, server_default="0"),  # trials beyond the budget
     Column("resumed_at", Double),
+    Column("distinct_trials", Integer),  # in place of the grid's size, once the space is edited or found used up
+    Column("winner", Integer),  # of `confirm`
     Index("ix_sweeps_request_id", "request_id", unique=True),
     CheckConstraint("(state IN ('running', 'paused')) = (ended_at IS NULL)", name="ended"),
     Index("ix_sweeps_state", "state"),
@@ -83,6 +85,8 @@ trials = Table(
     Column("retry_of", Integer),
     Column("request_id", Text),  # of the retry
     Column("is_excused", Boolean, nullable=False, server_default=false()),  # the search does not hear of it
+    Column("confirms", Integer),
+    Column("seed", BigInteger),  # if not the sweep's
     UniqueConstraint("sweep_id", "number"),
     CheckConstraint("(state IN ('queued', 'running', 'paused')) = (ended_at IS NULL)", name="ended"),
     CheckConstraint("state != 'completed' OR value IS NOT NULL", name="completed_has_value"),
@@ -109,6 +113,8 @@ attempts = Table(
     Column("ending", Text),
     Column("resumed_from", BigInteger),
     Column("kept_until", BigInteger),  # its points from this serial on have been replaced
+    Column("start_seconds", Double),  # until its first step
+    Column("paused_at", Double),  # when it was told to
     UniqueConstraint("trial_id", "number"),
     CheckConstraint("(ending IS NULL) = (ended_at IS NULL)", name="ended"),
     Index("ix_attempts_one_holder", "trial_id", unique=True, sqlite_where=OPEN, postgresql_where=OPEN),

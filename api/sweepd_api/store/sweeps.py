@@ -1,5 +1,7 @@
 """Rows of sweeps."""
 
+import functools
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,10 +31,18 @@ class SweepRow:
     request_id: str | None
     retries: int
     resumed_at: float | None
+    distinct_trials: int | None
+    winner: int | None
 
     @property
-    def max_trials(self) -> int:
-        return self.spec.max_trials + self.retries
+    def most_distinct(self) -> int | None:
+        """The count of trials at which its space is used up."""
+        return self.spec.distinct_trials if self.distinct_trials is None else self.distinct_trials
+
+    @property
+    def max_trials(self) -> int | None:
+        caps = [cap for cap in (self.spec.budgeted_trials, self.most_distinct) if cap is not None]
+        return min(caps) + self.retries if caps else None
 
     @property
     def bare_length(self) -> float | None:
@@ -56,12 +66,15 @@ class Sweeps:
     def code_ids(self) -> set[str]:
         return {spec["code"] for spec in self.connection.scalars(select(sweeps.c.spec)) if spec["code"]}
 
-    def get(self, sweep_id: str, *, lock: bool = False) -> SweepRow:
+    def find(self, sweep_id: str, *, lock: bool = False) -> SweepRow | None:
         query = select(sweeps).where(sweeps.c.id == sweep_id)
         row = self.connection.execute(query.with_for_update(key_share=True) if lock else query).mappings().first()
-        if row is None:
-            raise Refused(f"There is no sweep `{shortened(sweep_id, 60)}`; `sweepd status` lists them.", 404)
-        return _row(row)
+        return None if row is None else _row(row)
+
+    def get(self, sweep_id: str, *, lock: bool = False) -> SweepRow:
+        if sweep := self.find(sweep_id, lock=lock):
+            return sweep
+        raise Refused(f"There is no sweep `{shortened(sweep_id, 60)}`; `sweepd status` lists them.", 404)
 
     def newest(self, *, before: int | None, limit: int, name: str | None, source: str | None) -> list[SweepRow]:
         query = select(sweeps).order_by(sweeps.c.serial.desc()).limit(limit)
@@ -83,4 +96,10 @@ class Sweeps:
 
 
 def _row(row: RowMapping) -> SweepRow:
-    return SweepRow(**{**row, "spec": SweepSpec.model_validate(row["spec"])})
+    return SweepRow(**{**row, "spec": _spec(json.dumps(row["spec"]))})
+
+
+@functools.lru_cache(maxsize=64)
+def _spec(stored: str) -> SweepSpec:
+    """Cached, since counting the settings that its constraints allow can take a while."""
+    return SweepSpec.model_validate(json.loads(stored))

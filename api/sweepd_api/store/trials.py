@@ -48,6 +48,17 @@ class TrialRow:
     retry_of: int | None
     request_id: str | None
     is_excused: bool
+    confirms: int | None
+    seed: int | None
+
+    @property
+    def is_extra(self) -> bool:
+        """Beyond the budget, and run in full whatever its rank."""
+        return self.retry_of is not None or self.confirms is not None
+
+    def progress_in(self, sweep: SweepRow) -> float | None:
+        length = self.length or sweep.bare_length
+        return 1.0 if self.state == "completed" else min(self.position / length, 1.0) if length else None
 
 
 @dataclass(frozen=True)
@@ -106,19 +117,17 @@ class Trials:
         )
         return self._rows(query.order_by(trials.c.ended_at).limit(limit))
 
-    def best(self, sweep_id: str, goal: str) -> TrialRow | None:
-        order = trials.c.value.asc() if goal == "minimize" else trials.c.value.desc()
-        query = select(trials).where(trials.c.sweep_id == sweep_id, trials.c.state == "completed")
-        return next(iter(self._rows(query.order_by(order, trials.c.number).limit(1))), None)
+    def best(self, sweep: SweepRow) -> TrialRow | None:
+        if sweep.winner is not None:
+            return self.numbered(sweep, sweep.winner)
+        order = trials.c.value.asc() if sweep.spec.metric.goal == "minimize" else trials.c.value.desc()
+        query = select(trials).where(trials.c.sweep_id == sweep.id, trials.c.state == "completed")
+        query = query.where(trials.c.confirms.is_(None)).order_by(order, trials.c.number)
+        return next(iter(self._rows(query.limit(1))), None)
 
     def counts(self, sweep_id: str) -> dict[TrialState, int]:
         query = select(trials.c.state, func.count()).where(trials.c.sweep_id == sweep_id).group_by(trials.c.state)
         return {state: count for state, count in self.connection.execute(query)}  # noqa: C416
-
-    def mean_seconds(self, sweep_id: str) -> float | None:
-        query = select(func.avg(trials.c.ended_at - trials.c.started_at)).where(trials.c.sweep_id == sweep_id)
-        mean: float | None = self.connection.scalar(query)
-        return mean
 
     def length_range(self, sweep_id: str) -> tuple[float | None, float | None]:
         """The shortest and the longest full training, among the completed trials."""

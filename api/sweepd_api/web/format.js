@@ -9,6 +9,7 @@ export function brief(value) {
 
 // A parameter, with what ran instead if the trial's batches were cut.
 export function setting({ params, split }, name) {
+  if (!(name in params)) return "–"; // its condition did not hold
   const ran = split?.[name] ?? params[name];
   return ran === params[name] ? brief(ran) : `${brief(params[name])} → ${ran}`;
 }
@@ -28,6 +29,9 @@ export const hasEnded = (state) => !["queued", "running", "paused"].includes(sta
 export function progress(sweep) {
   const ended = Object.entries(sweep.counts).reduce((sum, [state, count]) => sum + (hasEnded(state) ? count : 0), 0);
   const left = sweep.seconds_left === null ? "" : `, about ${duration(sweep.seconds_left)} left`;
+  if (sweep.spec.budget.full_trainings || sweep.spec.budget.time) {
+    return `${ended} ${ended === 1 ? "trial" : "trials"} ended, ${percent(sweep.budget_used)} of the budget${left}`;
+  }
   return `${ended} of ${sweep.max_trials} ${sweep.max_trials === 1 ? "trial" : "trials"}${left}`;
 }
 

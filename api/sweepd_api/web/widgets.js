@@ -29,11 +29,14 @@ export const Notes = ({ notes }) =>
 
 export function OutcomeBar({ sweep }) {
   const counts = Object.entries(sweep.counts);
+  const all = counts.reduce((sum, [, n]) => sum + n, 0);
+  const { full_trainings: trainings, time } = sweep.spec.budget;
+  const whole = trainings || time ? all / Math.max(sweep.budget_used, 0.01) : Math.max(sweep.max_trials, all);
   return html`
     <div class="bar" role="img" aria-label=${counts.map(([state, n]) => `${n} ${state}`).join(", ") || "no trials"}>
       ${counts.map(
         ([state, n]) =>
-          html`<span class=${tone(state)} title="${n} ${state}" style=${{ width: `${(100 * n) / sweep.max_trials}%` }} />`,
+          html`<span class=${tone(state)} title="${n} ${state}" style=${{ width: `${(100 * n) / whole}%` }} />`,
       )}
     </div>
   `;

@@ -1,0 +1,73 @@
+"""Moves a sweep on after a change: prunes what is of no more use, and ends the sweep when nothing is left to do."""
+
+from typing import TYPE_CHECKING
+
+from sweepd.text import counted
+from sweepd_api.queue import confirming
+from sweepd_api.queue.transitions import end_sweep, end_trial
+from sweepd_api.store import Store, SweepRow, Transaction
+
+if TYPE_CHECKING:
+    from sweepd_api.search import PastTrial, Plan
+
+_OUT_OF_TIME = "The sweep's `budget.time` ran out before it could finish; `sweepd retry` runs it in full."
+
+
+def advance(tx: Transaction, sweep_id: str) -> None:
+    """The caller holds the sweep's lock."""
+    sweep, counts = tx.sweeps.get(sweep_id), tx.trials.counts(sweep_id)
+    is_busy = "running" in counts or "queued" in counts
+    has_room = sweep.max_trials is None or sum(counts.values()) < sweep.max_trials
+    if sweep.ended_at or ("paused" not in counts and not sweep.spec.budget.limits_compute and (is_busy or has_room)):
+        return
+
+    # Here, so that steering a sweep does not wait for Optuna.
+    from sweepd_api.queue.situations import situation_of
+    from sweepd_api.search import Plan
+
+    situation = situation_of(tx, sweep)
+    plan = Plan(situation)
+    is_busy = _stop_the_overdue(tx, sweep, plan)
+    is_over = not is_busy and plan.next_step() is None
+    _prune(
+        tx, sweep, plan, [each for each in situation.trials if each.state == "paused"] if is_over else plan.hopeless()
+    )
+    if is_over and not confirming.begin(tx, sweep):
+        tx.sweeps.update(sweep_id, winner=confirming.winner(sweep.spec, tx.trials.of(sweep_id)))
+        end_sweep(tx, sweep, "finished", _why_used_up(sweep, len(situation.trials)))
+
+
+def keep_time(store: Store) -> None:
+    """A time budget can run out between two changes."""
+    with store.read() as tx:
+        timed = [sweep.id for sweep in tx.sweeps.running() if sweep.spec.budget.time]
+    for sweep_id in timed:
+        with store.write() as tx:
+            if tx.sweeps.find(sweep_id, lock=True):
+                advance(tx, sweep_id)
+
+
+def _stop_the_overdue(tx: Transaction, sweep: SweepRow, plan: "Plan") -> bool:
+    """Returns whether any trial is still under way."""
+    overdue = {trial.number for trial in plan.overdue()}
+    is_busy = False
+    for trial in tx.trials.of(sweep.id, states=["queued", "running"]):
+        is_overdue = trial.number in overdue and not trial.is_extra
+        if is_overdue and trial.state == "queued":
+            end_trial(tx, trial.id, "pruned", _OUT_OF_TIME)
+            continue
+        is_busy = True
+        if is_overdue and (attempt := tx.attempts.of(trial.id)[-1]).verdict_state in (None, "paused"):
+            tx.attempts.update(attempt.id, verdict_state="pruned", verdict_reason=_OUT_OF_TIME)
+    return is_busy
+
+
+def _prune(tx: Transaction, sweep: SweepRow, plan: "Plan", trials: list["PastTrial"]) -> None:
+    for trial in trials:
+        end_trial(tx, tx.trials.numbered(sweep, trial.number).id, "pruned", plan.why_stopped(trial))
+
+
+def _why_used_up(sweep: SweepRow, tried: int) -> str | None:
+    if sweep.most_distinct is None or tried < sweep.most_distinct:
+        return None
+    return f"It has tried every setting that its space allows: {counted(tried, 'setting')}."

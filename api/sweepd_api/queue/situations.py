@@ -1,0 +1,46 @@
+"""Tells the search how a sweep stands."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+from sweepd.errors import Refused
+from sweepd.spec.model import MAX_TRIALS
+from sweepd_api import search
+from sweepd_api.queue import usage
+from sweepd_api.store import SweepRow, Transaction, TrialRow
+from sweepd_api.timing import Timing
+
+
+def situation_of(tx: Transaction, sweep: SweepRow) -> search.Situation:
+    rows, timing = tx.trials.of(sweep.id), usage.measure(tx, sweep.id)
+    cap = math.inf if sweep.max_trials is None and len(rows) < MAX_TRIALS else sweep.max_trials or 0
+    workers = min(tx.attempts.recent_workers(sweep.id, tx.now) or 1, sweep.spec.concurrency or MAX_TRIALS)
+    return search.Situation(sweep.spec, as_heard(sweep, rows, timing), max(cap - len(rows), 0), timing, workers)
+
+
+def warm_start_of(tx: Transaction, sweep: SweepRow) -> list[search.PastTrial]:
+    with contextlib.suppress(Refused):  # it has been deleted
+        if sweep.spec.warm_start:
+            return as_heard(tx.sweeps.get(sweep.spec.warm_start), tx.trials.of(sweep.spec.warm_start), Timing())
+    return []
+
+
+def as_heard(sweep: SweepRow, rows: Sequence[TrialRow], timing: Timing) -> list[search.PastTrial]:
+    """The trials that the search chose, each as its latest retry left it. An excused one tells it nothing."""
+    heard: dict[int, search.PastTrial] = {}
+    origins: dict[int, int] = {}
+    declares_length = any(row.length for row in rows)
+    for row in (row for row in rows if row.confirms is None):
+        origins[row.number] = row.number if row.retry_of is None else origins[row.retry_of]
+        progress = row.progress_in(sweep)
+        heard[origins[row.number]] = search.PastTrial(
+            number=row.number,
+            state="lost" if row.is_excused else row.state,
+            params=row.params,
+            value=row.value,
+            rungs=row.rungs,
+            progress=0 if progress is None and declares_length else progress,
+            seconds=timing.trained.get(row.id, 0),
+        )
+    return list(heard.values())

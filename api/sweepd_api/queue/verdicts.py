@@ -1,0 +1,48 @@
+"""Asks the search whether a running trial goes on, and stores the answer."""
+
+from dataclasses import replace
+
+from sweepd.divergence import BASELINE
+from sweepd.protocol import Verdict
+from sweepd.watch import watched_losses
+from sweepd_api import search
+from sweepd_api.queue.holders import holder
+from sweepd_api.queue.situations import situation_of
+from sweepd_api.queue.transitions import rung_values
+from sweepd_api.store import AttemptRow, Store, Transaction
+
+
+def judge(store: Store, attempt: AttemptRow, *, can_pause: bool) -> Verdict | None:
+    """Thinks outside the write lock, and again within it only if going on would spend a budget that others share."""
+    with store.read() as tx:
+        sweep, trial = tx.sweeps.get(attempt.sweep_id), tx.trials.get(attempt.trial_id)
+        rungs = rung_values(tx, sweep, trial)
+        losses = {
+            name: [point.value for point in tx.curves.of(trial, name)] for name in watched_losses(sweep.spec.metric)
+        }
+        if BASELINE in trial.metrics:
+            losses["loss"].insert(0, trial.metrics[BASELINE])
+        # One whose checkpoint did not arrive when it was told to pause would only be told so again.
+        can_pause &= not any(each.paused_at and each.ending == "handed_back" for each in tx.attempts.of(trial.id))
+
+        def decide(tx: Transaction) -> Verdict | None:
+            situation = situation_of(tx, sweep)
+            others = [each for each in situation.trials if each.number != trial.number]
+            own = next((each for each in situation.trials if each.number == trial.number), None)
+            own = replace(own or search.PastTrial(trial.number, trial.state, trial.params), rungs=rungs)
+            by_rank = not trial.is_extra
+            return search.judge(replace(situation, trials=others), own, losses, can_pause=can_pause, by_rank=by_rank)
+
+        verdict = decide(tx)
+    with store.write() as tx:
+        tx.sweeps.get(sweep.id, lock=True)
+        attempt = holder(tx.attempts.by_token(attempt.token, lock=True))
+        if verdict is None and sweep.spec.budget.limits_compute:
+            verdict = decide(tx)
+        tx.trials.update(trial.id, rungs=rungs)
+        if verdict and not attempt.verdict:
+            paused_at = tx.now if verdict.state == "paused" else None
+            tx.attempts.update(
+                attempt.id, verdict_state=verdict.state, verdict_reason=verdict.reason, paused_at=paused_at
+            )
+    return attempt.verdict or verdict

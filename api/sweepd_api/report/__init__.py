@@ -1,0 +1,48 @@
+"""Says what a sweep has learned, and no more than its trials support."""
+
+from sweepd.protocol.report import Chapter, SweepReport
+from sweepd_api.report import boundaries, edges, importance, leaders, spending, tuning
+from sweepd_api.report.evidence import Evidence, gather
+from sweepd_api.store import Store
+
+
+def report(store: Store, sweep_id: str) -> SweepReport:
+    with store.read() as tx:
+        evidence = gather(tx, sweep_id)
+    return _write(evidence)
+
+
+def _write(evidence: Evidence) -> SweepReport:
+    confirmation, on_seeds = leaders.confirmation(evidence)
+    good_values, on_best = leaders.good_values(evidence, confirmation)
+    weights, on_weights = importance.weigh(evidence)
+    unstable, on_stability = boundaries.instability(evidence)
+    out_of_memory, on_memory = boundaries.memory(evidence)
+    found_edges, on_edges = edges.find(evidence, weights, unstable, out_of_memory)
+    clip_norm, on_clipping = tuning.clip_norm(evidence)
+    split, on_split = tuning.fastest_split(evidence)
+    compute, on_compute = spending.add_up(evidence)
+    chapters = {
+        "Best settings": on_best,
+        "On fresh seeds": on_seeds,
+        "What mattered": on_weights,
+        "Where trials die": on_stability + on_memory,
+        "What to try next": on_edges + on_clipping + on_split,
+        "Compute": on_compute,
+    }
+    return SweepReport(
+        id=evidence.info.id,
+        name=evidence.info.name,
+        state=evidence.info.state,
+        best=evidence.info.best,
+        good_values=good_values,
+        confirmation=confirmation,
+        importance=weights,
+        unstable=unstable,
+        out_of_memory=out_of_memory,
+        edges=found_edges,
+        clip_norm=clip_norm,
+        fastest_split=split,
+        compute=compute,
+        chapters=[Chapter(title=title, remarks=remarks) for title, remarks in chapters.items() if remarks],
+    )

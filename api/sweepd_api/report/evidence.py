@@ -1,0 +1,45 @@
+"""All that a report is drawn from, read in one transaction."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sweepd.protocol import SweepInfo
+from sweepd.spec import SweepSpec
+from sweepd.spec.parameters import is_number
+from sweepd_api.queue import usage
+from sweepd_api.queue.situations import as_heard
+from sweepd_api.search import PastTrial
+from sweepd_api.store import SweepRow, Transaction, TrialRow
+from sweepd_api.summaries import sweep_info
+from sweepd_api.timing import Timing
+
+
+@dataclass(frozen=True)
+class Evidence:
+    sweep: SweepRow
+    info: SweepInfo
+    rows: list[TrialRow]  # by number
+    trials: list[PastTrial]  # as the search hears of them
+    timing: Timing
+    grad_norms: list[float]  # the best trial's
+
+    @property
+    def spec(self) -> SweepSpec:
+        return self.sweep.spec
+
+    def settings(self, trial: PastTrial) -> dict[str, Any]:
+        """As it ran, with its split."""
+        return {**trial.params, **(self.rows[trial.number].split or {})}
+
+
+def gather(tx: Transaction, sweep_id: str) -> Evidence:
+    sweep, rows, timing = tx.sweeps.get(sweep_id), tx.trials.of(sweep_id), usage.measure(tx, sweep_id)
+    info = sweep_info(tx, sweep)
+    norms = [point.value for point in tx.curves.of(rows[info.best.number], "grad_norm")] if info.best else []
+    return Evidence(sweep, info, rows, as_heard(sweep, rows, timing), timing, norms)
+
+
+def effective_batch(params: Mapping[str, Any]) -> Any:
+    size, steps = params.get("batch_size", ""), params.get("accumulation_steps", 1)
+    return size * steps if is_number(size) and is_number(steps) else None

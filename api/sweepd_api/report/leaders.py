@@ -1,0 +1,96 @@
+"""The best settings, how much room there is around them, and whether they hold on other seeds."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+from scipy.special import stdtr
+
+from sweepd.protocol.report import Confirmation, Remark
+from sweepd.spec.parameters import identity, is_number
+from sweepd.text import brief, counted, listed, shortened
+from sweepd_api.queue.confirming import Contestant, contest
+from sweepd_api.report.evidence import Evidence
+
+NEAR_SHARE = 0.05  # of the way from the best value to the typical one
+CHANCE = 0.05
+
+
+def good_values(evidence: Evidence, confirmed: Sequence[Confirmation]) -> tuple[dict[str, list[Any]], list[Remark]]:
+    best, metric = evidence.info.best, evidence.spec.metric
+    if best is None or best.value is None:
+        return {}, [Remark(text=evidence.info.reason or "No trial has completed.")]
+    settings = yaml.safe_dump(best.settings, sort_keys=False, allow_unicode=True, width=10_000)
+    headline = Remark(
+        text=f"Trial {best.number} reached a `{metric.name}` of {brief(best.value)} with:", paste=settings
+    )
+
+    values = [trial.value for trial in evidence.trials if trial.is_alive and trial.value is not None]
+    seed_spread = max((each.spread or 0 for each in confirmed[:1]), default=0)
+    tolerance = max(NEAR_SHARE * abs(statistics.median(values or [best.value]) - best.value), 2 * seed_spread)
+    completed = [trial for trial in evidence.trials if trial.state == "completed"]
+    near = [each for each in completed if metric.cost(each.value or 0) <= metric.cost(best.value) + tolerance]
+    if len(near) < 2:
+        others = counted(len(completed) - 1, "other completed trial")
+        doubt = f"Of {others}, none came within {tolerance:.2g}" if completed[1:] else "No other trial has completed"
+        return {}, [headline, Remark(text=f"{doubt}, so there is no telling how much room these settings have.")]
+
+    found = {
+        name: _distinct([each.params[name] for each in near if name in each.params])
+        for name in evidence.spec.space.axes
+    }
+    found = {name: each for name, each in found.items() if each}
+    spans = listed(f"`{name}` {_in_words(each)}" for name, each in found.items()) if found else "the same settings"
+    return found, [
+        headline,
+        Remark(text=f"{len(near)} completed trials came within {tolerance:.2g} of it, with {spans}."),
+    ]
+
+
+def confirmation(evidence: Evidence) -> tuple[list[Confirmation], list[Remark]]:
+    contestants = contest(evidence.spec, evidence.rows)
+    found = [
+        Confirmation(
+            trial=each.trial.number,
+            mean=statistics.fmean(each.values.values()) if each.values else None,
+            spread=statistics.stdev(each.values.values()) if len(each.values) > 1 else None,
+            seeds=len(each.values) + each.deaths,
+            deaths=each.deaths,
+            is_behind=_differ(contestants[0], each),
+        )
+        for each in contestants
+    ]
+    remarks = [Remark(text=_score(each)) for each in found]
+    if tied := [str(each.trial) for each in found[1:] if not each.is_behind]:
+        who = f"Trial {found[0].trial} cannot be told apart from trial{'s' * bool(tied[1:])} {listed(tied)}"
+        remarks.append(Remark(text=f"{who} on these seeds, so take whichever is cheaper or simpler."))
+    elif found[1:]:
+        remarks.append(Remark(text=f"Trial {found[0].trial} is ahead by more than the seeds' noise."))
+    return found, remarks
+
+
+def _score(each: Confirmation) -> str:
+    score = "no result" if each.mean is None else brief(each.mean) + (f" ± {each.spread:.2g}" if each.spread else "")
+    deaths = f"; it died on {each.deaths}" if each.deaths else ""
+    return f"Trial {each.trial}: {score} over {counted(each.seeds, 'seed')}{deaths}."
+
+
+def _differ(winner: Contestant, other: Contestant) -> bool:
+    """A paired t-test, since they ran on the same seeds."""
+    gaps = [winner.values[seed] - other.values[seed] for seed in winner.values.keys() & other.values.keys()]
+    if other.deaths > winner.deaths or len(gaps) < 2:
+        return other.deaths > winner.deaths
+    mean, error = abs(statistics.fmean(gaps)), statistics.stdev(gaps) / len(gaps) ** 0.5
+    return bool(2 * stdtr(len(gaps) - 1, -mean / error) < CHANCE) if error else mean > 0
+
+
+def _distinct(values: list[Any]) -> list[Any]:
+    distinct = list({identity(value): value for value in values}.values())
+    return sorted(distinct) if all(map(is_number, distinct)) else distinct
+
+
+def _in_words(values: list[Any]) -> str:
+    if values[1:] and all(map(is_number, values)):
+        return f"from {brief(values[0])} to {brief(values[-1])}"
+    return shortened(listed((f"`{brief(value)}`" for value in values), "or"), 200)

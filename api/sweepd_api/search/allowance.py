@@ -1,0 +1,74 @@
+"""What is left of a sweep's budget, counted in full trainings, and how much of it may go on pausing."""
+
+import math
+import statistics
+from functools import cached_property
+
+from sweepd_api.search.history import UNDER_WAY, PastTrial, Situation
+from sweepd_api.search.rungs import rungs_of
+
+PAUSING_SHARE = 0.03
+FORECAST_TRUST = 0.7  # of the work still to come, since trials die and sweeps are cut short
+LEAST_CHARGE = 0.01  # so that trials that die at once cannot go on for ever
+SLOWDOWN = 1.1  # a margin on measured speeds
+_ROUNDING = 1e-9
+
+
+class Allowance:
+    def __init__(self, situation: Situation) -> None:
+        self._situation = situation
+        self._budget, self._timing = situation.spec.budget, situation.timing
+        self._halts = rungs_of(situation.spec) if situation.spec.pruner == "auto" else []
+        self.seconds_left = (self._budget.time or math.inf) - self._timing.elapsed
+
+    @cached_property
+    def pace(self) -> float | None:
+        """The seconds of a full training, for the trials that have got furthest: the next will be like them."""
+        timed = [trial for trial in self._situation.trials if trial.is_alive]
+        timed.sort(key=lambda trial: trial.progress or 0, reverse=True)
+        paces = [pace for trial in timed[:5] if (pace := trial.pace)]
+        return statistics.fmean(paces) if paces else None
+
+    @cached_property
+    def total(self) -> float:
+        return min(self._budget.full_trainings or math.inf, self._done + self._by_the_clock)
+
+    @cached_property
+    def left(self) -> float:
+        """Less what the trials under way will use before they can next be halted."""
+        return self.total - self._done - sum(map(self.next_stretch, self._under_way)) + _ROUNDING
+
+    def next_stretch(self, trial: PastTrial) -> float:
+        halt = self._halts[len(trial.rungs)] if trial.progress is not None and self._halts[len(trial.rungs) :] else 1
+        return max(halt - (trial.progress or 0), 0)
+
+    def can_finish(self, trial: PastTrial | None) -> bool:
+        """None stands for a new trial."""
+        rest, pace = 1 - ((trial and trial.progress) or 0), (trial and trial.pace) or self.pace or 0
+        return rest <= self.left and rest * pace * SLOWDOWN + self._timing.start < self.seconds_left
+
+    def pausing_seconds(self, to_come: float) -> float:
+        """What may still be spent on pausing and resuming, if `to_come` more full trainings will be done."""
+        forecast = self._timing.worked + FORECAST_TRUST * min(to_come, max(self.left, 0)) * (self.pace or 0)
+        return PAUSING_SHARE * forecast - self._timing.pausing
+
+    @cached_property
+    def _under_way(self) -> list[PastTrial]:
+        return [trial for trial in self._situation.trials if trial.state in UNDER_WAY]
+
+    @cached_property
+    def _done(self) -> float:
+        return sum(self._charge(trial) for trial in self._situation.trials if trial.state != "lost")
+
+    def _charge(self, trial: PastTrial) -> float:
+        if trial.state in UNDER_WAY:
+            return trial.progress or 0
+        if trial.progress is not None:
+            return max(trial.progress, LEAST_CHARGE)
+        return min(max(trial.seconds / self.pace, LEAST_CHARGE), 1) if self.pace else LEAST_CHARGE * 10
+
+    @property
+    def _by_the_clock(self) -> float:
+        if self.seconds_left <= 0:
+            return 0
+        return self.seconds_left * self._situation.workers / (self.pace * SLOWDOWN) if self.pace else math.inf

@@ -1,0 +1,55 @@
+"""Maps parameters to and from Optuna's distributions.
+
+Choices and stepped ranges are sampled by index: Optuna compares categories with `==`, which confuses
+`true` with 1 and cannot hash a list, and an index lets a list of numbers keep its order.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import FrozenTrial, create_trial
+
+from sweepd.spec import Choice, Range
+from sweepd.spec.parameters import identity
+from sweepd.spec.space import Params, Space
+
+
+class Distributions:
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self._axes = dict(sorted(space.axes.items()))  # because the order changes what a seeded sampler draws
+        self.by_name = {name: _distribution(axis) for name, axis in self._axes.items()}
+
+    def decode(self, drawn: Mapping[str, Any]) -> Params:
+        return self._space.complete({name: _decode(axis, drawn[name]) for name, axis in self._axes.items()})
+
+    def encode(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """An absent parameter is put in the middle, since Optuna models only those that every trial has."""
+        return {name: _encode(axis, params.get(name, axis.quantile(0.5))) for name, axis in self._axes.items()}
+
+    def holds(self, params: Mapping[str, Any]) -> bool:
+        return all(axis.admits(params[name]) for name, axis in self._axes.items() if name in params)
+
+    def frozen(self, params: Mapping[str, Any], **fields: Any) -> FrozenTrial:
+        return create_trial(params=self.encode(params), distributions=self.by_name, **fields)
+
+
+def _distribution(axis: Range | Choice) -> BaseDistribution:
+    if isinstance(axis, Choice):
+        return IntDistribution(0, axis.size - 1) if axis.ordered else CategoricalDistribution(range(axis.size))
+    if axis.size is None:
+        return FloatDistribution(axis.min, axis.max, log=axis.log)
+    return IntDistribution(int(axis.min), int(axis.max), log=True) if axis.log else IntDistribution(0, axis.size - 1)
+
+
+def _decode(axis: Range | Choice, coordinate: Any) -> Any:
+    if isinstance(axis, Choice):
+        return axis.in_search_order[coordinate]
+    return coordinate if axis.size is None or axis.log else axis.at(coordinate)
+
+
+def _encode(axis: Range | Choice, value: Any) -> Any:
+    if isinstance(axis, Choice):
+        return [identity(option) for option in axis.in_search_order].index(identity(value))
+    return value if axis.size is None or axis.log else axis.index_of(value)

@@ -1,0 +1,99 @@
+"""The sampler of `search: auto`: expected improvement in rank, away from the dead and from what has been tried."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.samplers import RandomSampler
+from optuna.trial import FrozenTrial
+from scipy.spatial.distance import cdist
+from scipy.special import ndtr
+
+from sweepd.spec.space import Params
+from sweepd_api.search.coordinates import Cube
+from sweepd_api.search.distributions import Distributions
+from sweepd_api.search.history import DEAD, Array, PastTrial
+from sweepd_api.search.surrogate import Surrogate, fit_scales, standardized
+
+MOST_MODELLED = 128  # trials, so that a suggestion takes milliseconds however long the sweep
+MOST_FITTED = 64
+ITERATIONS = 10
+WIDE_CANDIDATES = 300
+NEAR_CANDIDATES = 150
+NEAR_STEPS = (0.05, 0.1, 0.2)
+LEADERS = 5
+DARING = 1.5  # early ranks are less sure than the model believes
+ELBOW_ROOM = 0.2  # a nearer trial teaches less
+CLIFF_RISK = 0.8  # beside a death, since a smooth model underrates a sharp edge
+CAUTION = 4  # the power of a candidate's chance of surviving
+
+
+class RankSampler(RandomSampler):
+    """Reads the sweep's own trials, since a study cannot hold those that are paused or outside today's ranges."""
+
+    def __init__(
+        self,
+        cube: Cube,
+        distributions: Distributions,
+        told: Sequence[PastTrial],
+        scores: Array,
+        tried: Sequence[Mapping[str, Any]],
+        is_wanted: Callable[[Params], bool],
+        seed: int,
+    ) -> None:
+        super().__init__(seed)
+        self._cube, self._distributions = cube, distributions
+        self._told, self._scores = told, scores
+        self._tried, self._is_wanted = tried, is_wanted
+        self._generator = np.random.default_rng(seed)
+
+    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
+        return self._distributions.by_name
+
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        """With no candidate that is wanted, Optuna falls back on random draws."""
+        chosen = next(filter(self._is_wanted, map(self._cube.settings, self._candidates_best_first())), None)
+        return {} if chosen is None else self._distributions.encode(chosen)
+
+    def _candidates_best_first(self) -> Array:
+        cube, order = self._cube, _thinned(np.argsort(self._scores, kind="stable"), MOST_MODELLED)
+        positions = cube.positions([self._told[index].params for index in order])
+        features, scores = cube.features(positions), standardized(self._scores[order])
+        deaths = np.array([self._told[index].state in DEAD for index in order], dtype=float)
+        fitted = _thinned(np.arange(len(order)), MOST_FITTED)
+        model = Surrogate(features, fit_scales(features[fitted], scores[fitted], ITERATIONS)[0])
+
+        believed = model.mean(scores, features)
+        candidates = cube.snapped(self._candidates(positions[np.argsort(believed)[:LEADERS]]))
+        at = cube.features(candidates)
+        expected, risk = model.mean(np.column_stack([scores, deaths]), at).T
+        risk = np.maximum(risk, CLIFF_RISK * deaths[model.nearest(at)])
+        worth = _improvement(believed.min() - expected, DARING * model.spread(at)) * (1 - risk.clip(0, 0.99)) ** CAUTION
+        if self._tried:
+            nearest = cdist(at, cube.features(cube.positions(self._tried))).min(axis=1)
+            worth *= -np.expm1(-np.square(nearest / ELBOW_ROOM))
+        return candidates[np.argsort(-worth, kind="stable")]
+
+    def _candidates(self, leaders: Array) -> Array:
+        draw, width = self._generator, leaders.shape[1]
+        steps = draw.normal(size=(NEAR_CANDIDATES, width)) * draw.choice(NEAR_STEPS, (NEAR_CANDIDATES, 1))
+        return np.vstack([draw.random((WIDE_CANDIDATES, width)), draw.choice(leaders, NEAR_CANDIDATES) + steps])
+
+
+def _thinned(best_first: Any, most: int) -> Any:
+    """Half of those kept are the best; the others are spread over the rest."""
+    if len(best_first) <= most:
+        return best_first
+    rest = np.linspace(most // 2, len(best_first) - 1, most // 2).round().astype(int)
+    return best_first[np.concatenate([np.arange(most // 2), rest])]
+
+
+def _improvement(lead: Array, spread: Array) -> Array:
+    z = lead / spread
+    improvement: Array = spread * (z * ndtr(z) + np.exp(-z * z / 2) / math.sqrt(2 * math.pi)) + 1e-30
+    return improvement

@@ -1,0 +1,206 @@
+"""What a sweep does next: start a trial, resume a paused one, or nothing.
+
+With `pruner: auto` a sweep is *open* at first. It starts trials, and promotes the best share from each rung to the
+next. It holds back enough of its budget to finish a few *finalists*, and chooses most of them only at the end, when
+it knows the most.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from sweepd_api.search.allowance import Allowance
+from sweepd_api.search.history import UNDER_WAY, PastTrial, Situation
+from sweepd_api.search.rungs import REDUCTION, Rung, rungs_of
+
+FINALISTS_PER_TRAINING = 0.5  # of a compute budget
+USUAL_FINALISTS = 3
+LEAST_RIVALS = 3
+MOST_LATE_FAILURES = 3
+
+Fate = Literal["go_on", "pause", "stop"]
+
+
+class Step(NamedTuple):
+    kind: Literal["start", "resume", "rerun"]
+    number: int | None = None
+
+
+class Plan:
+    def __init__(self, situation: Situation) -> None:
+        self._situation = situation
+        self._spec, self._trials, self._timing = situation.spec, situation.trials, situation.timing
+        self._shares = rungs_of(self._spec)
+        self._allowance = Allowance(situation)
+        self._paused = [trial for trial in self._trials if trial.state == "paused"]
+        self._under_way = [trial for trial in self._trials if trial.state in UNDER_WAY]
+        self.has_result = any(trial.state == "completed" for trial in self._trials)
+
+    def next_step(self) -> Step | None:
+        """None while trials are under way means to wait, and otherwise that the search is over."""
+        if self._fails_at_the_end:
+            return None
+        if promoted := next(self._promotions(), None):
+            return Step("resume", promoted.number)
+        if self.is_open:
+            return Step("start")
+        if promoted := next(self._last_promotions(), None):
+            return Step("resume", promoted.number)
+        return None if self.has_result or self._under_way else self._last_resort()
+
+    def fate(self, trial: PastTrial, *, can_pause: bool) -> Fate:
+        """For a trial that has just reached a rung, and is in the situation as if it were paused there."""
+        if len(trial.rungs) <= self._entry_level or trial in self._promotions(at_hand=trial):
+            return "go_on"
+        if self.next_step() == Step("resume", trial.number):
+            return "go_on"
+        if self._is_hopeless(trial):
+            return "stop"
+        if can_pause and self._spare_seconds >= self._timing.pause:
+            return "pause"
+        return "go_on" if self._leads(trial) or self.is_last_hope(trial) else "stop"
+
+    def is_last_hope(self, trial: PastTrial) -> bool:
+        """A trial that is stopped cannot come back, should those that outranked it die."""
+        is_alone = not any(other.number != trial.number for other in (*self._under_way, *self._paused))
+        return not self.has_result and (is_alone or (self._situation.room <= 0 and not self._can_rerun))
+
+    def hopeless(self) -> list[PastTrial]:
+        """The paused trials that need not keep their checkpoints."""
+        return [trial for trial in self._paused if self._is_hopeless(trial)]
+
+    def overdue(self) -> list[PastTrial]:
+        """Those to stop because time is up. The leader goes on until there is a result."""
+        if self._allowance.seconds_left > 0:
+            return []
+        return sorted(self._under_way, key=self._promise)[0 if self.has_result else 1 :]
+
+    def why_stopped(self, trial: PastTrial) -> str:
+        if not trial.rungs:
+            return "The sweep ended while it was paused; `sweepd retry` runs it in full."
+        return self._rung_of(trial).why_stopped(trial)
+
+    @cached_property
+    def is_open(self) -> bool:
+        """Whether a new trial could still become a finalist."""
+        if self._situation.room <= 0 or not self._allowance.can_finish(None):
+            return False
+        return self._spec.pruner != "auto" or self._free >= self._shares[-1]
+
+    def _promotions(self, at_hand: PastTrial | None = None) -> Iterator[PastTrial]:
+        """The paused trials that are among the best at their rungs, the highest rung first."""
+        for rung in reversed(self._rungs) if self._paused else ():
+            is_top = rung is self._rungs[-1]
+            if is_top and not (self.is_open and self._finishing < self._early_finalists):
+                continue
+            for trial in rung.waiting(among=int(len(rung.order) * rung.share)):
+                if self._can_promote(trial) and (trial is at_hand or self._spare_seconds >= self._timing.resume):
+                    yield trial
+
+    def _last_promotions(self) -> Iterator[PastTrial]:
+        """Once no trial will start: fill the highest rung, and then finish its leaders."""
+        among = self._finalists if self._situation.room <= 0 else None  # else, all that the budget holds
+        for rung in reversed(self._rungs[:-1]):
+            if self._spare_seconds >= self._timing.resume:
+                yield from filter(self._can_promote, rung.waiting(among))
+        is_filling = any(len(trial.rungs) < len(self._shares) for trial in self._under_way)
+        if (is_filling and not self._spec.budget.time) or self._pausing_seconds < self._timing.resume:
+            return
+        for rung in reversed(self._rungs):
+            yield from filter(self._allowance.can_finish, rung.waiting(among))
+
+    def _last_resort(self) -> Step | None:
+        """Beyond the budget if need be, so that the sweep has a result."""
+        pruned = [trial for trial in self._trials if trial.state == "pruned"]
+        if self._paused:
+            return Step("resume", min(self._paused, key=self._promise).number)
+        if pruned and self._can_rerun:
+            return Step("rerun", min(pruned, key=self._promise).number)
+        return Step("start") if self._situation.room > 0 and self._allowance.left > 1e-6 else None
+
+    def _can_promote(self, trial: PastTrial) -> bool:
+        to_the_top = max(self._shares[-1] - (trial.progress or 0), 0)
+        cost = self._allowance.next_stretch(trial) if self.is_open else to_the_top
+        return cost <= self._free and self._allowance.can_finish(trial)
+
+    def _leads(self, trial: PastTrial) -> bool:
+        """For one that cannot wait to see who else comes."""
+        rung = self._rung_of(trial)
+        if not self._spec.budget.limits_compute and len(rung.order) <= LEAST_RIVALS:
+            return True
+        is_among_best = len(rung.ahead_of(trial)) < max(int(len(rung.order) * rung.share), 1)
+        return is_among_best and self._allowance.can_finish(trial)
+
+    def _is_hopeless(self, trial: PastTrial) -> bool:
+        if not (trial.rungs and (self.has_result or self._can_rerun)):
+            return False
+        rung = self._rung_of(trial)
+        chances = max(len(rung.order) * max(1.5 * rung.share, 0.5), self._finalists, LEAST_RIVALS)
+        return trial.number in rung.twins or trial not in rung.order[: math.ceil(chances)]
+
+    def _promise(self, trial: PastTrial) -> tuple[float, float]:
+        return (-len(trial.rungs), self._spec.metric.cost(trial.rungs[-1])) if trial.rungs else (0, -trial.seconds)
+
+    def _rung_of(self, trial: PastTrial) -> Rung:
+        return self._rungs[len(trial.rungs) - 1]
+
+    @cached_property
+    def _rungs(self) -> list[Rung]:
+        return [Rung(self._situation, level) for level in range(len(self._shares))]
+
+    @property
+    def _fails_at_the_end(self) -> bool:
+        """Then finishing one more leader would only fail once more."""
+        late = (trial for trial in self._trials if trial.state == "failed" and (trial.progress or 0) >= 1)
+        has_leaders = any(trial.state in ("paused", "pruned") for trial in self._trials)
+        return has_leaders and not self.has_result and len(list(late)) >= MOST_LATE_FAILURES
+
+    @property
+    def _can_rerun(self) -> bool:
+        return len(self._trials) < (self._spec.budgeted_trials or math.inf)
+
+    @property
+    def _entry_level(self) -> int:
+        """A rung is passed over while a trial takes longer to start than to get there."""
+        if not self._spec.budget.limits_compute:
+            return 0
+        return sum(share * (self._allowance.pace or 0) < self._timing.start for share in self._shares[:-1])
+
+    @cached_property
+    def _finalists(self) -> int:
+        count = len(self._trials) + self._situation.room
+        by_count = max(min(USUAL_FINALISTS, count / REDUCTION), count / REDUCTION**2)
+        fewest = min(by_count, self._allowance.total * FINALISTS_PER_TRAINING)
+        return max(round(fewest), 1) if math.isfinite(fewest) else USUAL_FINALISTS
+
+    @property
+    def _early_finalists(self) -> int:
+        """Some finish as the sweep goes, so that there is a best trial and the sampler sees how trainings end."""
+        by_count = len(self._trials) / (len(self._trials) + self._situation.room)
+        total = self._allowance.total
+        by_compute = 1 - self._allowance.left / total if 0 < total < math.inf else 0
+        return max(int(self._finalists * max(by_count, by_compute) / 2), by_count >= 1 / REDUCTION)
+
+    @cached_property
+    def _finishing(self) -> int:
+        on_last_stretch = sum(len(trial.rungs) == len(self._shares) for trial in self._under_way)
+        return on_last_stretch + sum(trial.state == "completed" for trial in self._trials)
+
+    @property
+    def _finalists_to_come(self) -> int:
+        return max(min(self._finalists - self._finishing, len(self._paused)), 1)
+
+    @property
+    def _free(self) -> float:
+        return self._allowance.left - self._finalists_to_come * (1 - self._shares[-1])
+
+    @cached_property
+    def _pausing_seconds(self) -> float:
+        finals = max(self._finalists - self._finishing, 1) * (1 - self._shares[-1])
+        return self._allowance.pausing_seconds(to_come=self._situation.room * self._shares[0] + finals)
+
+    @property
+    def _spare_seconds(self) -> float:
+        """For pausing, once the finalists' resumes have been put by."""
+        return self._pausing_seconds - self._finalists_to_come * self._timing.resume

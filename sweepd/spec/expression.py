@@ -1,0 +1,134 @@
+"""Constraints and conditions, such as `batch_size * accumulation_steps <= 256`.
+
+Python's parser reads the text, and the few kinds of node that are allowed become closures here. Nothing is compiled
+or passed to `eval`.
+"""
+
+import ast
+import functools
+import math
+import operator
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sweepd.text import listed, shortened
+
+MAX_LENGTH = 500
+
+Term = Callable[[Mapping[str, Any]], Any]
+
+_WORDS = {"null": None, "true": True, "false": False}
+_ARITHMETIC: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: math.pow,
+    ast.USub: operator.neg,
+}
+_FUNCTIONS: dict[str, tuple[Callable[..., Any], range]] = {
+    "min": (min, range(2, MAX_LENGTH)),
+    "max": (max, range(2, MAX_LENGTH)),
+    "abs": (abs, range(1, 2)),
+    **{name: (getattr(math, name), range(1, 2)) for name in ("sqrt", "log", "log2", "log10")},
+}
+
+
+def _number(value: Any) -> float:
+    """Floats cannot grow without bound, as integers and texts can. Null means no limit, and sorts last."""
+    if not isinstance(value, int | float | None):
+        raise TypeError
+    return math.inf if value is None else float(value)
+
+
+_COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: lambda left, right: _number(left) < _number(right),
+    ast.LtE: lambda left, right: _number(left) <= _number(right),
+    ast.Gt: lambda left, right: _number(left) > _number(right),
+    ast.GtE: lambda left, right: _number(left) >= _number(right),
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
+}
+
+
+class Expression:
+    def __init__(self, text: str) -> None:
+        """Raises `ValueError`, with a message for the user."""
+        self.names: set[str] = set()
+        self._text = text
+        if len(text) > MAX_LENGTH:
+            raise ValueError(f"expected at most {MAX_LENGTH} characters; split it into several constraints.")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                root = ast.parse(text.strip(), mode="eval").body
+            self._term = self._read(root)
+        except (SyntaxError, RecursionError, MemoryError):
+            raise ValueError(
+                f"`{shortened(text, 60)}` cannot be read; write a comparison such as `a * b <= 256` or `a == 'sgd'`."
+            ) from None
+        is_negation = isinstance(root, ast.UnaryOp) and isinstance(root.op, ast.Not)
+        if not (is_negation or isinstance(root, ast.Compare | ast.BoolOp | ast.Name | ast.Attribute)):
+            raise ValueError(f"`{shortened(text, 60)}` is neither true nor false; compare it with something.")
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Expression, (self._text,)
+
+    def holds(self, params: Mapping[str, Any]) -> bool | None:
+        """None if it needs a parameter that is absent. Arithmetic that fails makes it false."""
+        try:
+            return bool(self._term(params))
+        except KeyError:
+            return None
+        except (ArithmeticError, TypeError, ValueError):
+            return False
+
+    def _read(self, node: ast.expr) -> Term:
+        match node:
+            case ast.Constant(value=str() | int() | float() | None as value):
+                return lambda _: value
+            case ast.Name(id=word) if word in _WORDS:
+                return lambda _: _WORDS[word]
+            case ast.Name() | ast.Attribute() if _is_dotted_name(node):
+                self.names.add(name := ast.unparse(node))
+                return operator.itemgetter(name)
+            case ast.List(elts=items) | ast.Tuple(elts=items) | ast.Set(elts=items):
+                terms = [self._read(item) for item in items]
+                return lambda params: [term(params) for term in terms]
+            case ast.UnaryOp(op=ast.Not(), operand=operand):
+                negated = self._read(operand)
+                return lambda params: not negated(params)
+            case ast.UnaryOp(op=sign, operand=operand) if type(sign) in _ARITHMETIC:
+                return self._calculation(_ARITHMETIC[type(sign)], [operand])
+            case ast.BinOp(left=left, op=symbol, right=right) if type(symbol) in _ARITHMETIC:
+                return self._calculation(_ARITHMETIC[type(symbol)], [left, right])
+            case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]) if (
+                name in _FUNCTIONS and len(arguments) in _FUNCTIONS[name][1]
+            ):
+                return self._calculation(_FUNCTIONS[name][0], arguments)
+            case ast.BoolOp(op=joint, values=parts):
+                combine, terms = all if isinstance(joint, ast.And) else any, [self._read(part) for part in parts]
+                return lambda params: combine(term(params) for term in terms)
+            case ast.Compare(left=left, ops=symbols, comparators=rest) if {*map(type, symbols)} <= _COMPARISONS.keys():
+                terms = [self._read(side) for side in (left, *rest)]
+                chain = list(zip([_COMPARISONS[type(symbol)] for symbol in symbols], terms, terms[1:], strict=False))
+                return lambda params: all(test(one(params), other(params)) for test, one, other in chain)
+        raise ValueError(
+            f"`{shortened(ast.unparse(node), 60)}` is not allowed; use parameters, numbers, quoted text, arithmetic, "
+            f"comparisons, `in`, `and`, `or`, `not`, {listed(f'`{name}`' for name in _FUNCTIONS)}."
+        )
+
+    def _calculation(self, function: Callable[..., Any], operands: list[ast.expr]) -> Term:
+        terms = [self._read(operand) for operand in operands]
+        return lambda params: function(*(_number(term(params)) for term in terms))
+
+
+def _is_dotted_name(node: ast.expr) -> bool:
+    return _is_dotted_name(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name)
+
+
+parse = functools.lru_cache(maxsize=1_024)(Expression)
