@@ -240,7 +240,7 @@ def test_the_search_hears_nothing_of_failures_that_were_the_codes(store, files, 
         holder.finish()
     assert "did you mean `valid_loss`?" in sweeps.read(store, sweep).reason
     steering.resume(store, files, sweep)
-    monkeypatch.setattr(search, "suggest", lambda spec, past: {"x": [trial.state for trial in past]})
+    monkeypatch.setattr(search, "suggest", lambda spec, past, _: {"x": [trial.state for trial in past]})
     assert (Holder(store).assignment.params, sweeps.read(store, sweep).max_trials) == ({"x": ["lost"] * 3}, 9)
 
 

@@ -41,7 +41,8 @@ def play(sweep, outcome=lambda params: ("completed", 1.0)):
     past = []
     for _ in range(sweep.max_trials):
         params = json.loads(json.dumps(suggest(sweep, past)))
-        past.append(past_trial(*outcome(params), params))
+        state, value, *rungs = outcome(params)
+        past.append(past_trial(state, value, params, *rungs))
     return past
 
 
@@ -90,7 +91,8 @@ def test_auto_never_runs_a_setting_twice():
 @pytest.mark.parametrize("death", ["nan", "diverged", "oom"])
 def test_the_search_steers_off_a_region_that_kills_trials(search, death):
     def outcome(params):  # the doomed trials even look best, as a high rate does early on
-        return (death, -1.0) if params["lr"] > 1e-2 else ("pruned", abs(math.log10(params["lr"] / 1e-3)))
+        value = abs(math.log10(params["lr"] / 1e-3))
+        return (death, -1.0, [-1.0]) if params["lr"] > 1e-2 else ("pruned", value, [value])
 
     late = []
     for seed in range(3):

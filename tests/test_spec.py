@@ -31,6 +31,11 @@ def test_the_stored_form_spells_out_every_default(load, tmp_path):
         "run": "train.py:train",
         "metric": {"name": "val_loss", "goal": "minimize", "summary": "last", "reports": None},
         "parameters": {"lr": {"min": 1e-5, "max": 1.0, "type": "float", "log": True, "step": None}},
+        "constraints": [],
+        "start_with": [],
+        "warm_start": None,
+        "concurrency": None,
+        "confirm": None,
         "search": "auto",
         "pruner": "auto",
         "budget": {"trials": 30},
@@ -93,7 +98,11 @@ def test_a_range_is_an_integer_only_when_written_as_one(load, written, kind, siz
         ("run: train.py:train\nparamters:\n  x: 1\n", "2: paramters", "did you mean `parameters`?"),
         (HEAD + "  lr:\n    min: 1\n    mx: 2\n", "5: parameters.lr.mx", "did you mean `max`?"),
         (HEAD + "  lr: {valeus: [1]}\n", "3: parameters.lr.valeus", "did you mean `values`?"),
-        (MINIMAL + "search: tep\n", "4: search", "expected auto, grid, random, sobol or tpe, got `tep`; did you mean"),
+        (
+            MINIMAL + "search: tep\n",
+            "4: search",
+            "expected auto, grid, random, sobol, tpe or gp, got `tep`; did you mean",
+        ),
         (MINIMAL + "pruner: null\n", "4: pruner", "did you mean `none`?"),
         (MINIMAL + "metric:\n  name: acc\n  goal: maximise\n", "6: metric.goal", "did you mean `maximize`?"),
         (MINIMAL + "budget: {trails: 3}\n", "4: budget.trails", "did you mean `trials`?"),
@@ -150,11 +159,7 @@ def test_all_mistakes_are_reported_together(load):
     "line",
     [
         "command: python x.py",
-        "constraints: []",
         "resources: {gpus: 2}",
-        "budget: {time: 2h}",
-        "search: gp",
-        "pruner: hyperband",
     ],
 )
 def test_what_is_not_built_is_refused_as_such(load, line):

@@ -217,7 +217,7 @@ def test_a_paused_sweep_has_no_work_until_it_is_resumed(store):
 
 def test_a_search_that_fails_ends_its_own_sweep_only(store, monkeypatch):
     broken, healthy = submit(store, name="broken"), submit(store)
-    monkeypatch.setattr(search, "suggest", lambda spec, past: {"x": 1 / (spec.name != "broken")})
+    monkeypatch.setattr(search, "suggest", lambda spec, *_: {"x": 1 / (spec.name != "broken")})
     assert claim(store).assignment.sweep == healthy
     info = sweeps.read(store, broken)
     assert (info.state, "ZeroDivisionError" in info.reason) == ("failed", True)
@@ -308,7 +308,7 @@ def test_time_left_comes_from_the_trials_so_far(store):
     Holder(store).finish(value=1.0)
     with store.write() as tx:
         [trial] = tx.trials.of(sweep)
-        tx.trials.update(trial.id, started_at=trial.ended_at - 100)
+        tx.attempts.update(tx.attempts.of(trial.id)[0].id, started_at=trial.ended_at - 100)
     assert sweeps.read(store, sweep).seconds_left == pytest.approx(300)
 
 

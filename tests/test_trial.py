@@ -28,6 +28,9 @@ class RecordingLink:
     def tell(self, findings):
         self.findings.append(findings)
 
+    def announce_start(self):
+        pass
+
     def beat(self):
         pass
 

@@ -27,8 +27,6 @@ def edited(spec: SweepSpec, changes: Mapping[str, Any]) -> SweepSpec:
             stored[key] = {**stored[key], **value}
         else:
             stored[key] = value
-    if spec.search == "grid" and spec.budget == Budget(trials=spec.grid_size) and "budget" not in changes:
-        stored["budget"] = {}  # it is still to be covered whole
     try:
         new = SweepSpec.model_validate({**stored, "start_with": []})
     except ValidationError as error:

@@ -8,7 +8,7 @@ from sweepd.errors import Refused, SpecError
 from sweepd.protocol import END_STATES
 from sweepd.spec.editing import edited
 from sweepd.spec.mistakes import got
-from sweepd.spec.model import MAX_TRIALS
+from sweepd.spec.model import DEFAULT_TRIALS, MAX_TRIALS, Budget
 from sweepd.text import shortened, storable
 from sweepd_api.queue import scheduling
 from sweepd_api.queue.transitions import add_extra, end_sweep, rung_values
@@ -76,6 +76,10 @@ def edit(store: Store, sweep_id: str, changes: Mapping[str, Any]) -> None:
         if distinct is not None:
             outside = sum(not (trial.is_extra or spec.space.contains(trial.params)) for trial in trials)
             distinct = min(distinct + outside, MAX_TRIALS)
+        if "budget" not in changes and before.spec.budget == Budget(trials=before.most_distinct):
+            # Its budget only followed the size of its space, and does so again.
+            most = distinct if spec.search == "grid" else max(before.most_distinct or 0, DEFAULT_TRIALS)
+            spec = spec.model_copy(update={"budget": Budget(trials=min(filter(None, [most, distinct])))})
         sweep = tx.sweeps.update(sweep_id, spec=spec.stored(), distinct_trials=distinct)
         for trial in trials if spec.budget != before.spec.budget else ():  # its rungs depend on its budget
             tx.trials.update(trial.id, rungs=rung_values(tx, sweep, trial))

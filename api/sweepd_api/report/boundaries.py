@@ -41,7 +41,7 @@ def instability(evidence: Evidence) -> tuple[Boundary | None, list[Remark]]:
     remarks = [Remark(text=f"{tally}. Training turns unstable {_where(boundary)}{_exceptions(fates, boundary)}.")]
     for label, limits in boundary.by.items():
         rows = (f"{group}: {_between(limit)} ({counted(limit.trials, 'trial')})" for group, limit in limits.items())
-        remarks.append(Remark(text=f"By {label}:", paste="\n".join(rows)))
+        remarks.append(Remark(text=f"The first deaths, by {label}:", paste="\n".join(rows)))
     return boundary, remarks
 
 
@@ -106,8 +106,17 @@ def _by_group(fates: Sequence[Fate], boundary: Boundary) -> Iterator[tuple[str, 
     ]
     for label, keyed in {"effective batch": batches, "clip norm": clips}.items():
         groups = _grouped([(key, fate) for key, fate in keyed if is_number(key)])
-        cuts = {group: _cut(members, boundary.parameter, boundary.side) for group, members in groups.items()}
-        yield label, {group: cut[1] for group, cut in cuts.items() if cut and cut[1].safe is not None}
+        yield label, {group: limit for group, members in groups.items() if (limit := _first_death(members, boundary))}
+
+
+def _first_death(fates: Sequence[Fate], boundary: Boundary) -> Limit | None:
+    """A group is too small for a test, so this says only what was seen."""
+    sign, name = 1 if boundary.side == "above" else -1, boundary.parameter
+    known = [(sign * params[name], is_fatal) for params, is_fatal in fates if is_number(params.get(name))]
+    if (fatal := min((value for value, is_fatal in known if is_fatal), default=None)) is None:
+        return None
+    safe = max((value for value, _ in known if value < fatal), default=None)
+    return Limit(safe=None if safe is None else sign * safe, fatal=sign * fatal, trials=len(known))
 
 
 def _grouped(keyed: list[tuple[float, Fate]]) -> dict[str, list[Fate]]:

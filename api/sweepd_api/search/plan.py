@@ -62,9 +62,9 @@ class Plan:
         return "go_on" if self._leads(trial) or self.is_last_hope(trial) else "stop"
 
     def is_last_hope(self, trial: PastTrial) -> bool:
-        """A trial that is stopped cannot come back, should those that outranked it die."""
+        """Those that outranked it have died, or were stopped themselves."""
         is_alone = not any(other.number != trial.number for other in (*self._under_way, *self._paused))
-        return not self.has_result and (is_alone or (self._situation.room <= 0 and not self._can_rerun))
+        return is_alone and not self.has_result
 
     def hopeless(self) -> list[PastTrial]:
         """The paused trials that need not keep their checkpoints."""
@@ -100,6 +100,8 @@ class Plan:
 
     def _last_promotions(self) -> Iterator[PastTrial]:
         """Once no trial will start: fill the highest rung, and then finish its leaders."""
+        if not self._paused:
+            return
         among = self._finalists if self._situation.room <= 0 else None  # else, all that the budget holds
         for rung in reversed(self._rungs[:-1]):
             if self._spare_seconds >= self._timing.resume:
@@ -129,7 +131,7 @@ class Plan:
         rung = self._rung_of(trial)
         if not self._spec.budget.limits_compute and len(rung.order) <= LEAST_RIVALS:
             return True
-        is_among_best = len(rung.ahead_of(trial)) < max(int(len(rung.order) * rung.share), 1)
+        is_among_best = rung.place_of(trial) < max(int(len(rung.order) * rung.share), 1)
         return is_among_best and self._allowance.can_finish(trial)
 
     def _is_hopeless(self, trial: PastTrial) -> bool:
@@ -137,7 +139,7 @@ class Plan:
             return False
         rung = self._rung_of(trial)
         chances = max(len(rung.order) * max(1.5 * rung.share, 0.5), self._finalists, LEAST_RIVALS)
-        return trial.number in rung.twins or trial not in rung.order[: math.ceil(chances)]
+        return trial.number in rung.twins or rung.place_of(trial) >= chances
 
     def _promise(self, trial: PastTrial) -> tuple[float, float]:
         return (-len(trial.rungs), self._spec.metric.cost(trial.rungs[-1])) if trial.rungs else (0, -trial.seconds)
@@ -170,7 +172,8 @@ class Plan:
     @cached_property
     def _finalists(self) -> int:
         count = len(self._trials) + self._situation.room
-        by_count = max(min(USUAL_FINALISTS, count / REDUCTION), count / REDUCTION**2)
+        to_confirm = self._spec.confirm.top if self._spec.confirm else 0
+        by_count = max(min(USUAL_FINALISTS, count / REDUCTION), count / REDUCTION**2, to_confirm)
         fewest = min(by_count, self._allowance.total * FINALISTS_PER_TRAINING)
         return max(round(fewest), 1) if math.isfinite(fewest) else USUAL_FINALISTS
 

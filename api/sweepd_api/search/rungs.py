@@ -1,6 +1,7 @@
 """Where trials are compared: at equal shares of a full training, whatever their batch sizes."""
 
-from collections.abc import Iterable, Sequence
+import bisect
+from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
@@ -42,9 +43,9 @@ class Rung:
 
     def __init__(self, situation: Situation, level: int) -> None:
         self.level = level
-        self._spec = spec = situation.spec
+        self._spec = situation.spec
         arrived = (trial for trial in situation.trials if len(trial.rungs) > level and trial.is_alive)
-        self._arrived = sorted(arrived, key=lambda trial: (spec.metric.cost(trial.rungs[level]), -len(trial.rungs)))
+        self._arrived = sorted(arrived, key=lambda trial: (self._cost(trial), -len(trial.rungs)))
         self.twins = self._twins()
         self.order = [trial for trial in self._arrived if trial.number not in self.twins]  # the best first
 
@@ -64,21 +65,27 @@ class Rung:
         """Those that are paused here, `among` the best so many."""
         return [trial for trial in self.order[:among] if trial.state == "paused" and len(trial.rungs) == self.level + 1]
 
-    def ahead_of(self, trial: PastTrial) -> Sequence[PastTrial]:
-        cost = self._spec.metric.cost
-        return [other for other in self.order if cost(other.rungs[self.level]) < cost(trial.rungs[self.level])]
+    def place_of(self, trial: PastTrial) -> int:
+        """How many are ahead of it."""
+        return bisect.bisect_left(self.order, self._cost(trial), key=self._cost)
 
     def why_stopped(self, trial: PastTrial) -> str:
-        value, where = trial.rungs[self.level], f"At {rungs_of(self._spec)[self.level]:.0%} of training"
-        own = f"its `{self._spec.metric.name}` of {value:.4g}"
+        where = f"At {rungs_of(self._spec)[self.level]:.0%} of training"
+        own = f"its `{self._spec.metric.name}` of {trial.rungs[self.level]:.4g}"
         if trial.number in self.twins:
             return f"{where} {own} was trial {self.twins[trial.number]}'s to the last digit; see how that one did."
-        if not (ahead := self.ahead_of(trial)):
+        leader = self.order[0]
+        if leader.number == trial.number:
             return f"{where} {own} was the best, but the budget could not finish it; `sweepd retry` runs it in full."
+        if self.place_of(trial) == 0:
+            return f"{where} {own} tied with trial {leader.number}, which came first; `sweepd retry` runs it in full."
         return (
-            f"{where} {own} ranked {len(ahead) + 1} of {len(self.order)}; try settings nearer those of "
-            f"trial {ahead[0].number}, which had {ahead[0].rungs[self.level]:.4g}."
+            f"{where} {own} ranked {self.place_of(trial) + 1} of {len(self.order)}; try settings nearer those of "
+            f"trial {leader.number}, which had {leader.rungs[self.level]:.4g}."
         )
+
+    def _cost(self, trial: PastTrial) -> float:
+        return self._spec.metric.cost(trial.rungs[self.level])
 
     def _twins(self) -> dict[int, int]:
         """Trials share a seed, so equal losses mean that what differs has made no difference, like a clip norm

@@ -1,0 +1,83 @@
+"""Plays whole sweeps through the real queue, with made-up curves and a clock that moves only as they train."""
+
+import math
+from dataclasses import dataclass
+
+from holders import Holder, claim
+from sweepd import SweepSpec
+from sweepd_api import sweeps
+from sweepd_api.queue import scheduling
+
+STEPS = 27
+
+
+class Clock:
+    now = 1e9
+
+    def __call__(self):
+        return self.now
+
+
+@dataclass
+class Player:
+    """`curve(params, progress, seed)` gives a loss, or the name of a death. A step takes a second."""
+
+    store: object
+    files: object
+    clock: Clock
+    curve: object = lambda params, progress, seed: params["x"] + 1 - progress
+    can_pause: bool = True
+    start_seconds: float = 0
+    workers: int = 1
+    most_at_once: int = 0
+
+    def submit(self, parameters=None, **keys):
+        spec = SweepSpec(run="m:f", parameters=parameters or {"x": {"min": 0.0, "max": 1}}, **keys)
+        self.sweep = sweeps.submit(self.store, self.files, spec, None).id
+        return self
+
+    def play(self, ticks=math.inf):
+        jobs = [None] * self.workers
+        while ticks > 0:
+            jobs, ticks = [job or self._take(f"w{worker}") for worker, job in enumerate(jobs)], ticks - 1
+            self.most_at_once = max(self.most_at_once, sum(map(bool, jobs)))
+            if not any(jobs):
+                break
+            self.clock.now += 1
+            scheduling.keep_time(self.store)
+            jobs = [job if job and self._step(job) else None for job in jobs]
+        return self
+
+    @property
+    def info(self):
+        return sweeps.read(self.store, self.sweep)
+
+    @property
+    def trials(self):
+        return sweeps.trials(self.store, self.sweep, None, None, 10_000).items
+
+    @property
+    def spent(self):
+        return sum(trial.progress or 0 for trial in self.trials)
+
+    def _take(self, worker):
+        if assignment := claim(self.store, self.sweep, worker=worker).assignment:
+            self.clock.now += self.start_seconds
+            return Holder(self.store, files=self.files, assignment=assignment)
+        return None
+
+    def _step(self, holder):
+        given, progress = holder.assignment, (holder.position + 1) / STEPS
+        loss = self.curve(given.params, progress, given.seed)
+        if isinstance(loss, str):
+            holder.report(0.0, name="other", length=STEPS)
+            return holder.finish(loss, reason=f"It died at {given.params}.")
+        is_due = any(progress - 1 / STEPS + 1e-9 < rung <= progress + 1e-9 for rung in given.rules.rungs)
+        news = {"verdict_due": is_due, "can_pause": self.can_pause, "start_seconds": self.start_seconds}
+        verdict = holder.report(loss, length=STEPS, **news)
+        if verdict and verdict.state == "paused":
+            holder.save()
+            return holder.finish(None, {"pauses": True})
+        if verdict or progress == 1:
+            return holder.finish(**(verdict.model_dump() if verdict and progress < 1 else {}))
+        return True

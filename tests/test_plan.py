@@ -1,0 +1,228 @@
+"""Pausing, promoting, budgets, edits and confirmation, through the real queue."""
+
+import contextlib
+import json
+import random
+
+import pytest
+
+from holders import Holder, claim
+from playing import STEPS, Clock, Player
+from sweepd import SweepSpec
+from sweepd.errors import Refused
+from sweepd_api import sweeps
+from sweepd_api.queue import steering, usage
+from sweepd_api.report import report
+from sweepd_api.search import PastTrial, Situation
+from sweepd_api.search.rungs import Rung
+from sweepd_api.store import Store
+
+
+@contextlib.contextmanager
+def playing(database, files):
+    clock = Clock()
+    with contextlib.closing(Store(database, clock=clock)) as store:
+        yield Player(store, files, clock)
+
+
+@pytest.fixture
+def player(tmp_path, files):
+    with playing(str(tmp_path / "sweeps.db"), files) as player:
+        yield player
+
+
+def timing(player):
+    with player.store.read() as tx:
+        return usage.measure(tx, player.sweep)
+
+
+def test_trials_wait_at_rungs_and_only_the_best_are_resumed_and_finished(database, files):
+    with playing(database, files) as player:
+        player.submit({"x": [5, 4, 3, 9, 8, 1, 7, 2, 6]}).play()
+        completed = {trial.params["x"] for trial in player.trials if trial.state == "completed"}
+        assert (completed, set(player.info.counts), player.spent < 4.5) == ({1, 2, 3}, {"completed", "pruned"}, True)
+        best = player.info.best
+        assert [
+            step for step, _ in sweeps.curve(player.store, player.sweep, best.number, "val_loss", None, 99).items
+        ] == [*range(STEPS)]
+        assert any(trial.attempts > 1 for trial in player.trials if trial.state == "completed")
+        assert "At 11% of training its `val_loss` of 9.889 ranked" in player.trials[3].reason
+        assert player.info.reason == "It has tried every setting that its space allows: 9 settings."
+        assert not [path for path in files.folder.rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize(
+    ("workers", "can_pause", "pruner"),
+    [(1, True, "auto"), (4, True, "auto"), (3, False, "auto"), (2, True, "none"), (2, True, "asha")],
+)
+def test_a_budget_of_full_trainings_is_used_but_never_passed(player, workers, can_pause, pruner):
+    player.workers, player.can_pause = workers, can_pause
+    player.submit(budget={"full_trainings": 4}, pruner=pruner).play()
+    assert (player.info.state, bool(player.info.best), 3 <= player.spent <= 4 + 1e-6) == ("finished", True, True)
+    assert (max(trial.attempts for trial in player.trials) > 1) == (can_pause and pruner == "auto")
+    assert len({trial.params["x"] for trial in player.trials}) == len(player.trials)
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_time_budget_is_kept_and_runs_only_while_a_trial_does(player, workers):
+    player.workers = workers
+    player.submit(budget={"time": 80})
+    player.clock.now += 10_000
+    player.play()
+    assert (player.info.state, bool(player.info.best), 55 <= timing(player).elapsed <= 80) == ("finished", True, True)
+
+
+def test_when_time_is_up_only_the_leader_goes_on(player):
+    player.workers = 3
+    player.submit(budget={"time": 5}, pruner="none").play()
+    assert player.info.counts == {"completed": 1, "pruned": 2}
+    assert "`budget.time` ran out" in player.trials[-1].reason
+
+
+@pytest.mark.parametrize("budget", [{"trials": 12}, {"full_trainings": 2}, {"full_trainings": 0.1}, {"time": 20}])
+@pytest.mark.parametrize("can_pause", [True, False])
+def test_a_trial_completes_although_the_leaders_die_late(player, budget, can_pause):
+    def curve(params, progress, seed):
+        return "nan" if params["x"] < 3 and progress > 0.8 else params["x"] - progress
+
+    player.curve, player.can_pause = curve, can_pause
+    player.submit({"x": list(range(12))}, budget=budget, start_with=[{"x": 4}]).play()
+    assert (player.info.state, bool(player.info.best)) == ("finished", True)
+    assert len(player.trials) <= budget.get("trials", 99)
+
+
+def test_code_that_fails_at_its_end_is_not_run_in_full_for_every_trial(player):
+    player.curve = lambda params, progress, seed: "failed" if progress == 1 else params["x"]
+    player.submit(budget={"trials": 15}).play()
+    assert (player.info.counts["failed"], player.info.state) == (3, "finished")
+
+
+def test_when_everything_dies_a_compute_budget_still_ends(player):
+    player.curve = lambda params, progress, seed: "nan"
+    assert player.submit(budget={"full_trainings": 0.5}).play().info.counts == {"nan": 14}
+
+
+@pytest.mark.parametrize(("start_seconds", "pauses"), [(0.05, True), (0.5, True), (30, False)])
+def test_pausing_takes_at_most_three_percent_of_the_time(player, start_seconds, pauses):
+    player.start_seconds = start_seconds
+    measured = timing(player.submit(budget={"trials": 20}).play())
+    assert (measured.pausing > 0, measured.pausing <= 0.03 * measured.worked) == (pauses, True)
+
+
+def test_a_pause_whose_checkpoint_does_not_arrive_is_not_asked_for_again(player):
+    player.submit(budget={"trials": 9})
+    for expected in ("paused", None):
+        holder = Holder(player.store, files=player.files)
+        verdict = holder.report(1.0, length=9, verdict_due=True, can_pause=True)
+        assert (holder.assignment.number, verdict and verdict.state) == (0, expected)
+        holder.finish(None, {"pauses": True})
+
+
+def test_a_trial_that_finds_it_cannot_save_is_judged_again(player):
+    player.submit(budget={"trials": 9})
+    holder = Holder(player.store, files=player.files)
+    assert holder.report(1.0, length=9, verdict_due=True, can_pause=True).state == "paused"
+    assert holder.report(can_pause=False) is None
+
+
+def test_cancelling_prunes_the_paused_and_failures_beside_them_pause_nothing(player):
+    player.curve = lambda params, progress, seed: "failed" if params["x"] else 1.0
+    player.submit({"x": list(range(30))}).play(ticks=10)
+    assert (player.info.state, player.info.counts) == ("running", {"failed": 7, "paused": 1})
+    steering.cancel(player.store, player.sweep)
+    assert player.info.counts == {"failed": 7, "pruned": 1}
+
+
+def test_more_go_on_from_a_rung_whose_order_misleads():
+    spec = SweepSpec(run="m:f", parameters={"x": [1]})
+    shares = [
+        Rung(Situation(spec, [PastTrial(n, "paused", {}, rungs=[n, sign * n]) for n in range(16)]), 0).share
+        for sign in (1, -1)
+    ]
+    assert shares == pytest.approx([1 / 3, 5 / 6])
+
+
+def test_of_trials_with_the_very_same_loss_one_goes_on(player):
+    player.curve = lambda params, progress, seed: params["x"] - progress
+    player.submit({"x": [1, 2, 3, 4], "idle": ["a", "b"]}, budget={"full_trainings": 3}).play()
+    assert sum(trial.params["x"] == 1 and trial.state == "completed" for trial in player.trials) == 1
+    assert any("to the last digit" in (trial.reason or "") for trial in player.trials)
+
+
+@pytest.mark.parametrize("pruner", ["none", "median", "asha", "hyperband"])
+def test_with_one_worker_the_trials_repeat_across_a_restart(tmp_path, files, pruner):
+    def run(name, restarts):
+        with playing(str(tmp_path / name), files) as first:
+            first.submit(pruner=pruner, budget={"trials": 10}, seed=3).play(ticks=STEPS if restarts else 0)
+        with playing(str(tmp_path / name), files) as second:
+            second.sweep = first.sweep
+            return [(trial.params, trial.state) for trial in second.play().trials]
+
+    assert run("a.db", restarts=True) == run("b.db", restarts=False)
+
+
+def test_concurrency_caps_the_trials_at_once_and_can_be_edited(player):
+    player.submit(concurrency=2)
+    assert [bool(claim(player.store).assignment) for _ in range(3)] == [True, True, False]
+    steering.edit(player.store, player.sweep, {"concurrency": 3})
+    assert [bool(claim(player.store).assignment) for _ in range(2)] == [True, False]
+
+
+@pytest.mark.parametrize("search", ["auto", "grid"])
+def test_an_edit_reopens_a_finished_sweep_and_repeats_nothing(database, files, search):
+    with playing(database, files) as player:
+        player.submit({"x": [3, 4, 5]}, search=search, pruner="none").play()
+        steering.edit(player.store, player.sweep, {"parameters": {"x": [1, 2, 3]}})
+        assert (player.info.state, player.info.reason) == ("running", None)
+        assert sorted(trial.params["x"] for trial in player.play().trials) == [1, 2, 3, 4, 5]
+        assert (player.info.state, player.info.best.params) == ("finished", {"x": 1})
+
+
+def test_a_lowered_budget_ends_a_live_sweep_with_its_leaders_finished(player):
+    player.submit(budget={"trials": 99}).play(ticks=3)
+    steering.edit(player.store, player.sweep, {"budget": {"trials": 1}})
+    assert player.play().info.counts == {"completed": 1}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seed": 1}, "only parameters, constraints, budget, concurrency and confirm can be edited"),
+        ({"parameters": {"x": {"max": -1}}}, "parameters.x: expected `min` below `max`"),
+        ({"constraints": ["x > 2"]}, "meets the constraints"),
+        ({"budget": {"trails": 3}}, "did you mean `trials`"),
+        ({"parameters": 3}, "parameters: expected a mapping"),
+    ],
+)
+def test_a_bad_edit_changes_nothing(player, changes, message):
+    before = player.submit().info
+    with pytest.raises(Refused, match=message):
+        steering.edit(player.store, player.sweep, changes)
+    assert player.info == before
+
+
+def test_a_warm_start_is_named_once_and_outlives_its_source(player):
+    old = player.submit(name="old", budget={"trials": 9}, pruner="none").play().info
+    player.submit(warm_start="old", budget={"trials": 2}, pruner="none").play(ticks=STEPS)
+    assert (player.info.spec.warm_start, player.trials[0].params) == (old.id, old.best.params)
+    steering.delete(player.store, player.files, old.id)
+    assert player.play().info.counts == {"completed": 2}
+    with pytest.raises(Refused, match="there is no sweep `old`"):
+        player.submit(warm_start="old")
+
+
+@pytest.mark.parametrize(("gap", "is_behind"), [(1, True), (0.0001, False)])
+def test_the_leaders_are_ranked_on_fresh_seeds(player, gap, is_behind):
+    def curve(params, progress, seed):  # the first seed flatters the worse one
+        return 0.01 * random.Random(f"{seed} {params}").random() + gap * params["x"] if seed != 7 else -params["x"]
+
+    player.curve = curve
+    player.submit({"x": [0, 1]}, seed=7, confirm={"top": 3, "seeds": 4}).play()
+    assert [(each.confirms, each.seed, each.state) for each in player.trials[2:]] == [
+        (number, seed, "completed") for seed in (8, 9, 10, 11) for number in (1, 0)
+    ]
+    found = report(player.store, player.sweep)
+    assert (found.best.number, found.confirmation[1].is_behind) == (found.confirmation[0].trial, is_behind)
+    assert ("cannot be told apart" in found.text()) != is_behind
+    assert found.best.number == 0 or not is_behind
+    assert json.loads(found.model_dump_json())["confirmation"][0]["seeds"] == 4

@@ -1,0 +1,160 @@
+"""The report, on made-up sweeps whose truth is known."""
+
+import contextlib
+import math
+import random
+import shlex
+
+import pytest
+
+from holders import Holder, claim, submit
+from playing import Clock
+from sweepd.findings import Findings, Split
+from sweepd.spec.editing import read_assignments
+from sweepd_api import sweeps
+from sweepd_api.queue import steering
+from sweepd_api.report import report
+from sweepd_api.store import Store
+
+SPACE = {
+    "lr": {"min": 1e-5, "max": 1, "log": True},
+    "batch_size": [16, 32, 64, 128],
+    "dropout": {"min": 0.1, "max": 0.5},
+    "idle": {"min": 0.0, "max": 1},
+}
+
+
+@pytest.fixture
+def store(tmp_path):
+    clock = Clock()
+    with contextlib.closing(Store(str(tmp_path / "sweeps.db"), clock=clock)) as store:
+        store.test_clock = clock
+        yield store
+
+
+def sweep_of(store, outcome, parameters=SPACE, trials=60, **keys):
+    """`outcome(params, holder)` gives a value, or the name of a death."""
+    sweep = submit(store, parameters=parameters, pruner="none", budget={"trials": trials}, **keys)
+    while assignment := claim(store, sweep).assignment:
+        holder = Holder(store, assignment=assignment)
+        result = outcome(assignment.params, holder)
+        holder.finish(result, reason="It died.") if isinstance(result, str) else holder.finish(value=result)
+    return report(store, sweep)
+
+
+def verdicts(found):
+    return {each.parameter: each.verdict for each in found.importance}
+
+
+@pytest.mark.parametrize(("search", "seed"), [("auto", 0), ("auto", 1), ("random", 2)])
+def test_it_finds_the_boundary_the_edge_and_the_parameter_that_does_nothing(store, search, seed):
+    noise = random.Random(seed)
+
+    def outcome(params, _):
+        if params["lr"] > 1e-2:
+            return "nan"
+        return math.log10(params["lr"] / 5e-3) ** 2 / 4 - 4 * params["dropout"] + noise.gauss(0, 0.01)
+
+    found = sweep_of(store, outcome, search=search, seed=seed)
+    assert verdicts(found) == {
+        "lr": "matters",
+        "dropout": "matters",
+        "idle": "does_not_matter",
+        "batch_size": "does_not_matter",
+    }
+    assert (found.unstable.parameter, found.unstable.side) == ("lr", "above")
+    assert 3e-3 < found.unstable.safe <= 1e-2 < found.unstable.fatal < 5e-2
+    edges = {(each.parameter, each.kind): each for each in found.edges}
+    assert set(edges) == {("dropout", "max"), ("lr", "unstable")} or search == "random"
+    for edge in edges.values():
+        assert read_assignments(shlex.split(edge.command)[3:], sweeps.read(store, found.id).spec) == edge.changes
+        steering.edit(store, found.id, edge.changes)
+        assert sweeps.read(store, found.id).state == "running"
+
+
+@pytest.mark.parametrize("search", ["auto", "random"])
+def test_it_invents_nothing_on_pure_noise(store, search):
+    for seed in range(6):
+        noise = random.Random(seed)
+        found = sweep_of(
+            store,
+            lambda *_, noise=noise: "nan" if noise.random() < 0.15 else noise.random(),
+            trials=30,
+            search=search,
+            seed=seed,
+        )
+        assert (set(verdicts(found).values()), found.unstable, found.edges) == ({"unclear"}, None, [])
+        assert "too few, or too noisy" in found.text()
+
+
+def test_with_few_trials_it_says_so(store):
+    found = sweep_of(store, lambda params, _: params["lr"], trials=3)
+    assert (set(verdicts(found).values()), found.edges) == ({"unclear"}, [])
+    assert "3 trials with a result are too few" in found.text()
+    assert "No worker has taken a trial yet" in report(store, submit(store)).text()
+    assert "no setting survived" in sweep_of(store, lambda *_: "nan", trials=12).text()
+
+
+def test_the_boundary_is_given_for_each_effective_batch_and_clip_norm(store):
+    def outcome(params, _):
+        return "diverged" if params["lr"] > params["batch_size"] * (0.01 if params["clip_norm"] else 0.001) else 1.0
+
+    space = {"lr": [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3], "batch_size": [16, 64], "clip_norm": [1, None]}
+    by = sweep_of(store, outcome, space).unstable.by
+    assert by["effective batch"]["16"].fatal < by["effective batch"]["64"].fatal
+    assert by["clip norm"]["none"].fatal < by["clip norm"]["1"].fatal
+
+
+def test_a_batch_that_had_to_be_cut_did_not_fit(store):
+    def outcome(params, holder):
+        if params["batch_size"] > 32:
+            holder.report(
+                findings=[Findings(split=Split(batch_size=32, accumulation_steps=params["batch_size"] // 32))]
+            )
+        return -params["batch_size"]
+
+    found = sweep_of(store, outcome, {"batch_size": SPACE["batch_size"]})
+    assert (found.out_of_memory.parameter, found.out_of_memory.safe, found.out_of_memory.fatal) == (
+        "batch_size",
+        32,
+        64,
+    )
+    assert "    batch_size: 32\n    accumulation_steps: 4\n" in found.text()
+
+
+def test_memory_that_runs_out_by_another_parameter_is_laid_at_its_door(store):
+    space = {"width": [64, 128, 256, 512, 1024, 2048], "batch_size": SPACE["batch_size"]}
+    found = sweep_of(store, lambda params, _: "oom" if params["width"] > 512 else 1 / params["width"], space)
+    assert (found.out_of_memory.parameter, found.out_of_memory.fatal, found.edges) == ("width", 1024, [])
+
+
+def test_it_advises_a_clip_norm_and_the_fastest_split_and_adds_up_the_compute(store):
+    def outcome(params, holder):
+        holder.report(*[1.0] * 19, 90.0, name="grad_norm", length=20)
+        store.test_clock.now += 640 / params["batch_size"]
+        return abs(params["batch_size"] * params["accumulation_steps"] - 64) + params["batch_size"] / 1e3
+
+    found = sweep_of(store, outcome, {"batch_size": [16, 32, 64], "accumulation_steps": [1, 2, 4]})
+    assert (found.best.params["batch_size"], found.fastest_split) == (16, Split(batch_size=64, accumulation_steps=1))
+    assert (found.clip_norm, found.good_values) == (2.0, {"batch_size": [16, 32, 64], "accumulation_steps": [1, 2, 4]})
+    assert (found.compute.seconds, found.compute.by_state["completed"].trials) == (210, 9)
+    assert "takes 10 s in place of 40 s" in found.text()
+
+
+def test_what_stopping_early_saved_is_counted(store):
+    def outcome(params, holder):
+        holder.report(*[1.0] * params["x"], length=10)
+        store.test_clock.now += params["x"]
+        return 1.0 if params["x"] == 10 else "nan"
+
+    compute = sweep_of(store, outcome, {"x": [10, 2, 3]}).compute
+    assert (compute.full_trainings, compute.saved_trainings, compute.saved_seconds) == pytest.approx((1.5, 1.5, 15))
+
+
+def test_users_text_stays_text_in_markdown_and_on_a_terminal(store):
+    name = "<img src=x>`[a](b)"
+    found = sweep_of(store, lambda *_: 1.0, {name: ["\x1b[2J", "```\n# x"]}, name="*<b>*")
+    assert "\x1b" not in found.text() + found.markdown()
+    assert found.markdown().startswith("# Sweep \\*\\<b\\>\\* (")
+    prose = [line for line in found.markdown().splitlines() if not line.startswith("    ")]
+    assert all("](" not in part.replace("\\](", "") for line in prose for part in line.split("`")[::2])
