@@ -25,7 +25,7 @@ class Chapter(Message):
 class Importance(Message):
     parameter: str
     verdict: Literal["matters", "does_not_matter", "unclear"]
-    share: float | None = Field(description="Of what the parameters explain of the trials' ranks.")
+    share: float | None = Field(description="Of what the parameters explain of the survivors' results.")
 
 
 class Limit(Message):

@@ -15,9 +15,10 @@ def report(store: Store, sweep_id: str) -> SweepReport:
 def _write(evidence: Evidence) -> SweepReport:
     confirmation, on_seeds = leaders.confirmation(evidence)
     good_values, on_best = leaders.good_values(evidence, confirmation)
-    weights, on_weights = importance.weigh(evidence)
     unstable, on_stability = boundaries.instability(evidence)
     out_of_memory, on_memory = boundaries.memory(evidence)
+    deadly = [each.parameter for each in (unstable, out_of_memory) if each]
+    weights, on_weights = importance.weigh(evidence, deadly)
     found_edges, on_edges = edges.find(evidence, weights, unstable, out_of_memory)
     clip_norm, on_clipping = tuning.clip_norm(evidence)
     split, on_split = tuning.fastest_split(evidence)

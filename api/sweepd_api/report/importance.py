@@ -1,10 +1,11 @@
 """Which parameters mattered.
 
 A search's trials are no fair sample, so a parameter can follow the score only because it followed another. One
-matters if a model of the trials' ranks gets much less likely when that parameter alone is hidden from it.
+matters if a model of the trials' results gets much less likely when that parameter alone is hidden from it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,8 @@ LEAST_TO_RULE_OUT = 20
 MOST_TRIALS = 160
 MOST_TESTED = 16  # parameters; those that the model leans on most
 MOST_FEATURES = 256
-STRONG_EVIDENCE = 6  # the logarithm of a Bayes factor
+UNCAPPED_SHARE = 0.95
+STRONG_EVIDENCE = 7  # the logarithm of a Bayes factor
 WEAK_EVIDENCE = 2
 LEAST_FIT = 0.5  # of the variance, before a parameter's absence from it means anything
 SMALL_SHARE = 0.03
@@ -28,26 +30,56 @@ ITERATIONS = 40
 DOUBT = 1.5
 
 
-def weigh(evidence: Evidence) -> tuple[list[Importance], list[Remark]]:
+class _Fit(NamedTuple):
+    scores: Array
+    logs: Array
+    likelihood: float
+    explained: float  # the share of the variance, for trials left out
+
+    @classmethod
+    def of(cls, features: Array, scores: Array) -> "_Fit":
+        logs, likelihood = fit_scales(features, scores, ITERATIONS, DOUBT)
+        errors = Surrogate(features, logs).left_out_errors(scores)
+        return cls(scores, logs, likelihood, float(scores.var() - np.square(errors).mean()))
+
+
+def weigh(evidence: Evidence, deadly: Collection[str]) -> tuple[list[Importance], list[Remark]]:
+    """The dead are left out, since a cliff would drown all else. The `deadly` parameters are known to cause them."""
     axes, cube = list(evidence.spec.space.axes), Cube(evidence.spec.space)
-    trials, scores = ranked(evidence.spec.metric, evidence.trials)
+    trials, scores = ranked(evidence.spec.metric, [trial for trial in evidence.trials if trial.is_alive])
     if not axes:
         return [], []
     if len(trials) < LEAST_TRIALS or len(cube.owners) > MOST_FEATURES:
         few = f"{counted(len(trials), 'trial')} with a result {'is' if len(trials) == 1 else 'are'} too few to tell"
         unclear = [Importance(parameter=name, verdict="unclear", share=None) for name in axes]
-        return unclear, [Remark(text=f"{few}; it takes {max(LEAST_TRIALS, len(cube.owners))} or more.")]
+        return _with_the_deadly(unclear, deadly), [
+            Remark(text=f"{few}; it takes {max(LEAST_TRIALS, len(cube.owners))} or more.")
+        ]
     kept = np.linspace(0, len(trials) - 1, min(len(trials), MOST_TRIALS)).round().astype(int)
     owners = np.array([name for name in cube.owners if name in axes])
     features = cube.features(cube.positions([trials[index].params for index in kept]))[:, : len(owners)]
-    found = list(_test(features, standardized(scores[kept]), {name: owners == name for name in axes}))
+    readings = [scores[kept]]
+    if all(trial.state == "completed" for trial in trials):  # then values can be compared, and are often smoother
+        costs = np.array([evidence.spec.metric.cost(trials[index].value or 0) for index in kept]).clip(-1e100, 1e100)
+        readings.append(np.minimum(costs, np.quantile(costs, UNCAPPED_SHARE)))
+    fit = max((_Fit.of(features, standardized(each)) for each in readings), key=lambda fit: fit.explained)
+    found = list(_test(features, fit, {name: owners == name for name in axes}))
+    found = _with_the_deadly(found, deadly)
     return found, list(_remarks(found, len(trials)))
 
 
-def _test(features: Array, scores: Array, columns: dict[str, Array]) -> Iterator[Importance]:
-    logs, whole = fit_scales(features, scores, ITERATIONS, DOUBT)
+def _with_the_deadly(found: list[Importance], deadly: Collection[str]) -> list[Importance]:
+    return [
+        Importance(parameter=each.parameter, verdict="matters", share=None)
+        if each.parameter in deadly and each.verdict != "matters"
+        else each
+        for each in found
+    ]
+
+
+def _test(features: Array, fitted: _Fit, columns: dict[str, Array]) -> Iterator[Importance]:
+    scores, logs, whole, fit = fitted
     model = Surrogate(features, logs)
-    fit = 1 - float(np.square(model.left_out_errors(scores)).mean())
     believed, shuffled = model.mean(scores, features), np.random.default_rng(0).permutation(features)
     effects = {
         name: float(np.square(model.mean(scores, np.where(own, shuffled, features)) - believed).mean())
@@ -55,11 +87,10 @@ def _test(features: Array, scores: Array, columns: dict[str, Array]) -> Iterator
     }
     for place, name in enumerate(sorted(effects, key=effects.__getitem__, reverse=True)):
         share, own = effects[name] / (sum(effects.values()) or 1), columns[name]
-        gain = (
-            whole - fit_scales(np.where(own, 0, features), scores, ITERATIONS, DOUBT)[1]
-            if place < MOST_TESTED
-            else None
-        )
+        hidden = np.where(own, 0, features)
+        # From two starts, since a poor fit without the parameter would pass for evidence of it.
+        fits = (fit_scales(hidden, scores, ITERATIONS, DOUBT, start)[1] for start in (None, logs))
+        gain = whole - max(fits) if place < MOST_TESTED else None
         has_varied = len(scores) >= LEAST_TO_RULE_OUT and np.ptp(np.where(own, features, 0), axis=0).max() >= 0.5
         if gain is not None and gain >= STRONG_EVIDENCE and fit > 0:
             yield Importance(parameter=name, verdict="matters", share=share)
@@ -70,17 +101,19 @@ def _test(features: Array, scores: Array, columns: dict[str, Array]) -> Iterator
 
 
 def _remarks(found: list[Importance], trials: int) -> Iterator[Remark]:
-    mattering = [f"`{each.parameter}` ({_percent(each.share or 0)})" for each in found if each.verdict == "matters"]
+    mattering = [f"`{each.parameter}` ({_percent(each.share)})" for each in found if each.verdict == "matters"]
     idle, unclear = (
         [f"`{it.parameter}`" for it in found if it.verdict == kind] for kind in ("does_not_matter", "unclear")
     )
     if mattering:
-        yield Remark(text=f"The trials' ranks depend on {listed(mattering)}.")
+        yield Remark(text=f"The results depend on {listed(mattering)}.")
     if idle:
         yield Remark(text=f"{listed(idle)} made no difference that shows, within the ranges tried.")
     if unclear:
         yield Remark(text=f"{trials} trials are too few, or too noisy, to tell about {listed(unclear)}.")
 
 
-def _percent(share: float) -> str:
+def _percent(share: float | None) -> str:
+    if share is None:
+        return "by killing trials"
     return "under 1%" if share < 0.005 else f"{share:.0%}"

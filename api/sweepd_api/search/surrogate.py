@@ -19,7 +19,9 @@ USUAL_NOISE = 0.05
 LEAST_NOISE = 1e-4
 
 
-def fit_scales(features: Array, scores: Array, iterations: int, doubt: float = LENGTH_DOUBT) -> tuple[Array, float]:
+def fit_scales(
+    features: Array, scores: Array, iterations: int, doubt: float = LENGTH_DOUBT, start: Array | None = None
+) -> tuple[Array, float]:
     """The likeliest logarithms of the length scales, the signal and the noise; and their log posterior."""
     count, width = features.shape
     gaps = np.square(features[:, None] - features[None]).reshape(count * count, width)
@@ -41,7 +43,14 @@ def fit_scales(features: Array, scores: Array, iterations: int, doubt: float = L
         return value, np.array(slopes) / 2 + strain / doubts
 
     bounds = [(-7, 4)] * len(usual)
-    found = minimize(surprise, usual, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": iterations})
+    found = minimize(
+        surprise,
+        usual if start is None else start,
+        jac=True,
+        method="L-BFGS-B",
+        bounds=bounds,
+        options={"maxiter": iterations},
+    )
     return found.x, -float(found.fun)
 
 
