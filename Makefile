@@ -35,6 +35,8 @@ test-all: lint test .venv/.frameworks
 
 bench: .venv/.frameworks
 	$(BIN)/python benchmarks/training_loop.py
+	$(BIN)/python benchmarks/search.py
+	$(BIN)/python benchmarks/real_sweep.py
 
 screenshot: install
 	$(BIN)/python docs/screenshot.py
