@@ -78,6 +78,8 @@ def _why_no_best(tx: Transaction, sweep: SweepRow, counts: Mapping[TrialState, i
     if not counts and sweep.state == "running":
         return "No worker has taken a trial yet; start one with `sweepd worker`."
     summary = f"No trial {'completed' if sweep.ended_at else 'has completed yet'}"
+    if "paused" in counts:
+        return f"{summary}: the leaders wait at their rungs, and most are finished near the end of the budget."
     if not ended:
         return f"{summary}."
     example = tx.trials.of(sweep.id, states=[max(ended, key=lambda state: ended[state])], limit=1)[0]

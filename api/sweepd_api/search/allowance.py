@@ -7,7 +7,7 @@ from functools import cached_property
 from sweepd_api.search.history import UNDER_WAY, PastTrial, Situation
 from sweepd_api.search.rungs import rungs_of
 
-PAUSING_SHARE = 0.03
+PAUSING_SHARE = 0.025  # the promise is 3%, and pauses that are under way have not been measured yet
 FORECAST_TRUST = 0.7  # of the work still to come, since trials die and sweeps are cut short
 LEAST_CHARGE = 0.01  # so that trials that die at once cannot go on for ever
 SLOWDOWN = 1.1  # a margin on measured speeds

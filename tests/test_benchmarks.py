@@ -1,0 +1,32 @@
+"""The search benchmark runs, and on a table with a plain optimum sweepd does well with little compute."""
+
+import json
+import math
+import re
+import subprocess
+import sys
+
+from support import ROOT
+
+
+def test_the_replay_runs_every_method_on_any_table(tmp_path):
+    rates = [10 ** (-5 + step / 8) for step in range(41)]
+    rows = [
+        {
+            "params": {"lr": lr, "kind": kind},
+            "curve": [
+                None if lr > 0.1 else math.log10(lr / 0.02) ** 2 + len(kind) / 3 + 1 / point for point in range(1, 28)
+            ],
+        }
+        for lr in rates
+        for kind in ("a", "bb", "ccc")
+    ]
+    parameters = {"lr": {"min": 1e-5, "max": 1, "log": True}, "kind": ["a", "bb", "ccc"]}
+    (tmp_path / "bowl.json").write_text(json.dumps({"name": "bowl", "parameters": parameters, "rows": rows}))
+    flags = ["--seeds", "3", "--budgets", "4", "--workers", "2", "--processes", "1"]
+    printed = subprocess.check_output(
+        [sys.executable, ROOT / "benchmarks/search.py", tmp_path / "bowl.json", *flags], text=True
+    )
+    scores = {name: float(score) for name, score in re.findall(r"^\| (.+) \| ([\d.]+) ±", printed, re.MULTILINE)}
+    assert len(scores) == 8
+    assert scores["sweepd"] < min(2, scores["Random, no pruning"])
