@@ -37,4 +37,6 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-").replace("`", "") for heading in headings]
+            assert anchor in [
+                heading.lower().replace(",", "").replace(" ", "-").replace("`", "") for heading in headings
+            ]

@@ -13,7 +13,7 @@ from sweepd.errors import Refused
 from sweepd_api import sweeps
 from sweepd_api.queue import steering, usage
 from sweepd_api.report import report
-from sweepd_api.search import PastTrial, Situation
+from sweepd_api.search import PastTrial, Situation, judge
 from sweepd_api.search.rungs import Rung
 from sweepd_api.store import Store
 
@@ -94,7 +94,54 @@ def test_a_trial_completes_although_the_leaders_die_late(player, budget, can_pau
 def test_code_that_fails_at_its_end_is_not_run_in_full_for_every_trial(player):
     player.curve = lambda params, progress, seed: "failed" if progress == 1 else params["x"]
     player.submit(budget={"trials": 15}).play()
-    assert (player.info.counts["failed"], player.info.state) == (3, "finished")
+    assert (player.info.counts["failed"], player.info.paused_itself) == (5, True)
+
+
+@pytest.mark.parametrize("pruner", ["auto", "asha"])
+def test_leaders_that_fail_at_their_end_leave_the_sweep_to_others(player, pruner):
+    player.curve = lambda params, progress, seed: "failed" if progress == 1 and params["x"] < 4 else params["x"]
+    player.workers = 2
+    player.submit({"x": list(range(12))}, pruner=pruner).play()
+    assert (player.info.state, len(player.trials), bool(player.info.best)) == ("finished", 12, True)
+
+
+def test_a_retry_that_dies_does_not_undo_a_result(player):
+    best = player.submit(budget={"full_trainings": 1.5}).play().info.best
+    count, player.curve = len(player.trials), lambda *_: "oom"
+    steering.retry(player.store, player.sweep, best.number)
+    assert (len(player.play().trials), player.info.best) == (count + 1, best)
+
+
+@pytest.mark.parametrize("parameters", [{"x": [1, 2]}, {"x": {"min": 1, "max": 10**7}}])
+def test_an_edit_leaves_the_budget_alone(player, parameters):
+    player.submit(parameters, budget={"trials": 2})
+    steering.edit(player.store, player.sweep, {"parameters": {"x": {"min": 0.0, "max": 1}}})
+    assert player.info.max_trials == 2
+
+
+def test_a_new_constraint_ends_the_paused_trials_that_break_it(player):
+    player.submit({"x": [1, 2, 3, 4, 5, 6]}).play(ticks=6)
+    steering.edit(player.store, player.sweep, {"constraints": ["x != 2"]})
+    assert [trial.state for trial in player.trials] == ["paused", "pruned"]
+
+
+def test_confirming_spends_no_time_budget(player):
+    player.submit(budget={"time": 40}, confirm={"top": 1, "seeds": 2}).play()
+    assert timing(player).elapsed <= 40 < timing(player).worked - STEPS
+
+
+def test_a_trial_that_cannot_pause_does_not_spend_what_a_paused_leader_needs():
+    def at_the_top(number, state, value):
+        return PastTrial(number, state, {}, value, [value] * 3, 1 if state == "completed" else 1 / 3)
+
+    spec = SweepSpec(run="m:f", parameters={"x": {"min": 0.0, "max": 1}}, budget={"full_trainings": 4.8})
+    others = [
+        at_the_top(0, "paused", 1),
+        at_the_top(1, "completed", 3),
+        *(at_the_top(n, "pruned", n + 2) for n in range(2, 8)),
+    ]
+    assert judge(Situation(spec, others), at_the_top(8, "running", 2), {}).state == "pruned"
+    assert judge(Situation(spec, others), at_the_top(8, "running", 0), {}) is None
 
 
 def test_when_everything_dies_a_compute_budget_still_ends(player):
@@ -172,7 +219,8 @@ def test_concurrency_caps_the_trials_at_once_and_can_be_edited(player):
 def test_an_edit_reopens_a_finished_sweep_and_repeats_nothing(database, files, search):
     with playing(database, files) as player:
         player.submit({"x": [3, 4, 5]}, search=search, pruner="none").play()
-        steering.edit(player.store, player.sweep, {"parameters": {"x": [1, 2, 3]}})
+        more = {"budget": {"trials": 50}} if search == "auto" else {}
+        steering.edit(player.store, player.sweep, {"parameters": {"x": [1, 2, 3]}, **more})
         assert (player.info.state, player.info.reason) == ("running", None)
         assert sorted(trial.params["x"] for trial in player.play().trials) == [1, 2, 3, 4, 5]
         assert (player.info.state, player.info.best.params) == ("finished", {"x": 1})
@@ -226,3 +274,9 @@ def test_the_leaders_are_ranked_on_fresh_seeds(player, gap, is_behind):
     assert ("cannot be told apart" in found.text()) != is_behind
     assert found.best.number == 0 or not is_behind
     assert json.loads(found.model_dump_json())["confirmation"][0]["seeds"] == 4
+
+
+def test_leaders_that_die_on_fresh_seeds_are_not_called_equal(player):
+    player.curve = lambda params, progress, seed: "nan" if seed else params["x"]
+    text = report(player.store, player.submit({"x": [0, 1]}, confirm={"seeds": 2}).play().sweep).text()
+    assert ("Every leader died on some seed" in text, "told apart" in text) == (True, False)

@@ -87,6 +87,12 @@ def test_it_invents_nothing_on_pure_noise(store, search):
         assert "too few, or too noisy" in found.text()
 
 
+def test_a_category_that_was_only_tried_where_all_is_bad_is_not_called_harmless(store):
+    space = {"x": {"min": 0.0, "max": 1}, "optimizer": ["adam", "sgd"]}
+    rules = {"constraints": "optimizer == 'adam' or x > 0.9", "search": "random"}
+    assert verdicts(sweep_of(store, lambda params, _: params["x"], space, **rules))["optimizer"] == "unclear"
+
+
 def test_with_few_trials_it_says_so(store):
     found = sweep_of(store, lambda params, _: params["lr"], trials=3)
     assert (set(verdicts(found).values()), found.edges) == ({"unclear"}, [])
@@ -158,3 +164,29 @@ def test_users_text_stays_text_in_markdown_and_on_a_terminal(store):
     assert found.markdown().startswith("# Sweep \\*\\<b\\>\\* (")
     prose = [line for line in found.markdown().splitlines() if not line.startswith("    ")]
     assert all("](" not in part.replace("\\](", "") for line in prose for part in line.split("`")[::2])
+
+
+@pytest.mark.parametrize("values", [["adam", "adamw", "sgd"], [0.5, 1, 2, None]])
+def test_a_category_or_a_null_that_kills_is_named(store, values):
+    space = {"lr": SPACE["lr"], "choice": values}
+    found = sweep_of(store, lambda it, _: "nan" if it["choice"] == values[-1] else it["lr"], space, 40, search="sobol")
+    assert (found.unstable_values, found.unstable, verdicts(found)["choice"]) == (
+        {"choice": values[-1:]},
+        None,
+        "matters",
+    )
+
+
+def test_one_death_is_not_blamed_on_the_batch_when_another_parameter_fits_as_well(store):
+    points = [{"width": 64, "batch_size": 16}, {"width": 4096, "batch_size": 32}]
+    space = {"width": [64, 4096], "batch_size": [16, 32]}
+    assert (
+        sweep_of(store, lambda it, _: "oom" if it["width"] > 64 else 1.0, space, 2, start_with=points).out_of_memory
+        is None
+    )
+
+
+def test_a_best_value_that_an_edit_has_left_outside_is_no_edge(store):
+    found = sweep_of(store, lambda params, _: (params["x"] - 3) ** 2, {"x": {"min": 1.0, "max": 9}}, 20)
+    steering.edit(store, found.id, {"parameters": {"x": {"min": 6}}})
+    assert (verdicts(found), report(store, found.id).edges) == ({"x": "matters"}, [])

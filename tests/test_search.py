@@ -171,6 +171,12 @@ def test_a_finite_space_is_used_up_without_a_repeat_however_many_trials_are_unde
     assert len(set(settings(past))) == len(past) == sweep.grid_size == 42
 
 
+def test_a_first_point_does_not_run_again_after_an_edit():
+    keys = {"start_with": {"x": 0.25}, "budget": {"trials": 3}}
+    past = play(spec({"x": {"min": 0.0, "max": 1}, "y": {"min": 0.0, "max": 1}}, **keys))
+    assert suggest(spec({"x": {"min": 0.0, "max": 1}, "y": {"min": 0.0, "max": 9}}, **keys), past)["x"] != 0.25
+
+
 def test_a_narrow_constraint_is_met():
     axes = {name: {"min": 0.0, "max": 1} for name in "xy"}
     past = play(spec(axes, constraints=["abs(x - y) < 0.002"], budget={"trials": 12}), lambda p: ("completed", p["x"]))

@@ -37,6 +37,10 @@ def load(tmp_path, **keys):
         ("a / (b - 8) > 0", False),
         ("name * 9 ** 9 ** 9 > 0", False),
         ("absent > 0", None),
+        ("absent > 0 and a < 0", False),
+        ("absent > 0 or a > 0", True),
+        ("absent > 0 and a > 0", None),
+        ("0.1 + 0.2 <= 0.3 == 0.1 * 3", True),
     ],
 )
 def test_an_expression_is_worked_out_without_python(text, holds):
@@ -85,7 +89,13 @@ def test_a_mistake_names_its_key_and_its_cause(tmp_path, keys, message):
 def test_a_condition_that_never_holds_gets_a_warning(tmp_path):
     parameters = {**PARAMETERS, "momentum": {"value": 0.9, "when": {"optimizer": "SGD"}}}
     assert "never to hold" in load(tmp_path, parameters=parameters).warnings[0]
+    assert "did you mean `sgd`" in load(tmp_path, constraints="optimizer != 'SGD'").warnings[0]
     assert load(tmp_path).warnings == []
+
+
+def test_a_first_point_is_filled_in_to_meet_the_constraints(tmp_path):
+    spec = load(tmp_path, constraints="batch_size * model.depth <= 32", start_with={"batch_size": 32}).spec
+    assert spec.space.filled(spec.start_with[0])["model.depth"] == 1
 
 
 def test_the_stored_form_reads_back_the_same(tmp_path):
@@ -125,6 +135,7 @@ def test_an_edit_changes_only_what_it_names(tmp_path, word, path, expected):
         (["lr"], "expected KEY=VALUE"),
         (["batchsize=[1]"], "did you mean `batch_size`"),
         (["trials=9"], "did you mean `budget.trials`"),
+        (["lr=0.01,0.1"], "expected a number, `.a, b.` or"),
         (["lr=[1"], "not valid YAML"),
         (["lr=1", "lr.max=2"], "both whole and in parts"),
         (["batch_size.max=64"], "batch_size.min: this key is required"),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 class Timing:
     """In seconds."""
 
-    elapsed: float = 0  # while at least one trial ran
+    elapsed: float = 0  # while at least one trial ran, those of `confirm` aside
     worked: float = 0  # by all workers together
     pausing: float = 0  # the part of `worked` that went on pausing and resuming
     start: float = 0  # typically, from a claim to the first step

@@ -149,7 +149,7 @@ def _sole_run_of(sweep: Sweep, settings: Settings) -> Iterator[None]:
 
 def _introduce(console: Console, loaded: LoadedSweep, resumed: Sweep | None, takes_new_code: bool) -> None:
     if resumed:
-        how = "its first settings and today's code" if takes_new_code else "the settings and code it began with"
+        how = "its stored settings and today's code" if takes_new_code else "its stored settings and code"
         note = f"Resuming {resumed.id} after {views.progress(resumed._info)}, with {how}."
         console.print(views.line(note))
     else:

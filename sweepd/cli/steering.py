@@ -64,7 +64,9 @@ def edit(
     found = client.sweep(sweep)
     found.edit(**read_assignments(changes, found._info.spec))
     views.console(stderr=True).print(views.search_space(found._info.spec))
-    spent = f" {found._info.reason or 'Its budget is spent; raise that too, as with budget.trials=N.'}"
+    limits = found._info.spec.budget.model_dump(exclude_none=True)
+    budget = " and ".join(f"budget.{key}={amount:g}" for key, amount in limits.items())
+    spent = f" {found._info.reason or f'Its budget is spent; to go on, raise {budget}.'}"
     outlook = {"finished": spent, "running": _if_unserved(client._connection.url)}.get(found._info.state, "")
     _say(f"Sweep {found.id} is edited, and {found._info.state}.{outlook}")
 

@@ -80,7 +80,9 @@ class SweepReport(Message):
     confirmation: list[Confirmation]
     importance: list[Importance]
     unstable: Boundary | None
+    unstable_values: dict[str, list[Any]] = Field(description="The categories, and nulls, that go with such deaths.")
     out_of_memory: Boundary | None
+    out_of_memory_values: dict[str, list[Any]]
     edges: list[Edge]
     clip_norm: float | None
     fastest_split: Split | None

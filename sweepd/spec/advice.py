@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
+from sweepd.spec.expression import parse
 from sweepd.spec.mistakes import Mistake
 from sweepd.spec.model import SweepSpec
 from sweepd.spec.parameters import Choice, Constant, Parameter, Range
-from sweepd.text import brief, counted
+from sweepd.text import brief, counted, did_you_mean
 
 _HIGHER_IS_BETTER = re.compile(r"(^|[_/ -])(acc|accuracy|f1|auc|auroc|bleu|iou|dice|reward|psnr)\d*($|[_/ -])", re.I)
 _LOOKS_NUMERIC = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.I)
@@ -24,6 +25,12 @@ def doubts(spec: SweepSpec) -> Iterator[Mistake]:
             yield Mistake(
                 ("parameters", name, "when"), "this seems never to hold, so no trial would get the parameter."
             )
+    texts = {
+        it for axis in spec.space.axes.values() if isinstance(axis, Choice) for it in axis.values if isinstance(it, str)
+    }
+    for index, constraint in enumerate(spec.constraints):
+        for text in sorted(parse(constraint).texts - texts):
+            yield Mistake(("constraints", index), f"no parameter takes the value '{text}'{did_you_mean(text, texts)}")
     if spec.warm_start and spec.search in ("grid", "random", "sobol"):
         yield Mistake(("warm_start",), f"`search: {spec.search}` does not learn; use `auto`.")
     size = spec.grid_size

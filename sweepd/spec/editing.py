@@ -9,7 +9,7 @@ from sweepd.errors import SpecError
 from sweepd.spec.document import Document, read_value
 from sweepd.spec.mistakes import Mistake, explain, got
 from sweepd.spec.model import Budget, SweepSpec
-from sweepd.spec.parameters import Range
+from sweepd.spec.parameters import Constant, Range
 from sweepd.text import did_you_mean, listed
 
 EDITABLE = ("parameters", "constraints", "budget", "concurrency", "confirm")
@@ -31,6 +31,12 @@ def edited(spec: SweepSpec, changes: Mapping[str, Any]) -> SweepSpec:
         new = SweepSpec.model_validate({**stored, "start_with": []})
     except ValidationError as error:
         raise document.error(*explain(error.errors())) from None
+    for name, parameter in new.parameters.items():
+        was = spec.space.axes.get(name)
+        was_numeric = isinstance(was, Range) or (was is not None and was.ordered)
+        if was_numeric and isinstance(parameter, Constant) and isinstance(parameter.value, str):
+            message = f"expected a number, `[a, b]` or `{{min: a, max: b}}`, {got(parameter.value)}."
+            raise document.error(Mistake(("parameters", name), message))
     if mistake := new.space.impossibility():
         raise document.error(mistake)
     starts = [point for point in spec.start_with if not any(new.space.mistakes([point]))]

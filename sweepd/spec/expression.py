@@ -44,13 +44,37 @@ def _number(value: Any) -> float:
     return math.inf if value is None else float(value)
 
 
+def _equal(left: Any, right: Any) -> bool:
+    """So that 0.1 + 0.2 is 0.3."""
+    are_numbers = isinstance(left, int | float) and isinstance(right, int | float)
+    return math.isclose(left, right, rel_tol=1e-14) if are_numbers else bool(left == right)
+
+
+def _less(left: Any, right: Any) -> bool:
+    return _number(left) < _number(right) and not _equal(left, right)
+
+
+def _joined(terms: list[Term], decisive: bool, params: Mapping[str, Any]) -> bool:
+    """`or` and `and`. A part that needs an absent parameter counts only if no other part decides."""
+    absent = None
+    for term in terms:
+        try:
+            if bool(term(params)) == decisive:
+                return decisive
+        except KeyError as error:
+            absent = error
+    if absent:
+        raise absent
+    return not decisive
+
+
 _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: lambda left, right: _number(left) < _number(right),
-    ast.LtE: lambda left, right: _number(left) <= _number(right),
-    ast.Gt: lambda left, right: _number(left) > _number(right),
-    ast.GtE: lambda left, right: _number(left) >= _number(right),
+    ast.Eq: _equal,
+    ast.NotEq: lambda left, right: not _equal(left, right),
+    ast.Lt: _less,
+    ast.LtE: lambda left, right: not _less(right, left),
+    ast.Gt: lambda left, right: _less(right, left),
+    ast.GtE: lambda left, right: not _less(left, right),
     ast.In: lambda item, items: item in items,
     ast.NotIn: lambda item, items: item not in items,
 }
@@ -60,6 +84,7 @@ class Expression:
     def __init__(self, text: str) -> None:
         """Raises `ValueError`, with a message for the user."""
         self.names: set[str] = set()
+        self.texts: set[str] = set()  # that it quotes
         self._text = text
         if len(text) > MAX_LENGTH:
             raise ValueError(f"expected at most {MAX_LENGTH} characters; split it into several constraints.")
@@ -90,6 +115,7 @@ class Expression:
     def _read(self, node: ast.expr) -> Term:
         match node:
             case ast.Constant(value=str() | int() | float() | None as value):
+                self.texts |= {value} if isinstance(value, str) else set()
                 return lambda _: value
             case ast.Name(id=word) if word in _WORDS:
                 return lambda _: _WORDS[word]
@@ -111,8 +137,7 @@ class Expression:
             ):
                 return self._calculation(_FUNCTIONS[name][0], arguments)
             case ast.BoolOp(op=joint, values=parts):
-                combine, terms = all if isinstance(joint, ast.And) else any, [self._read(part) for part in parts]
-                return lambda params: combine(term(params) for term in terms)
+                return functools.partial(_joined, [self._read(part) for part in parts], isinstance(joint, ast.Or))
             case ast.Compare(left=left, ops=symbols, comparators=rest) if {*map(type, symbols)} <= _COMPARISONS.keys():
                 terms = [self._read(side) for side in (left, *rest)]
                 chain = list(zip([_COMPARISONS[type(symbol)] for symbol in symbols], terms, terms[1:], strict=False))

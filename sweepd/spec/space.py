@@ -14,6 +14,7 @@ from sweepd.text import brief, did_you_mean
 
 MOST_ENUMERATED = 50_000  # cells; a larger space is sampled
 DRAWS = 20_000
+FILLS = 200
 
 Params = dict[str, Any]
 
@@ -70,12 +71,18 @@ class Space:
             {name: axis.quantile(share) for (name, axis), share in zip(self.axes.items(), shares, strict=True)}
         )
 
-    def filled(self, point: Mapping[str, Any], shares: Sequence[float] | None = None) -> Params:
-        """What `point` leaves out comes from `shares`, or from the middle."""
-        rest = zip(self.axes.items(), shares or [0.5] * len(self.axes), strict=True)
-        return self.complete(
-            {name: axis.own(point[name]) if name in point else axis.quantile(share) for (name, axis), share in rest}
+    def filled(self, point: Mapping[str, Any]) -> Params:
+        """What `point` leaves out comes from the middle, or else from wherever the constraints allow."""
+        generator, given = (
+            random.Random(0),
+            {name: axis.own(point[name]) for name, axis in self.axes.items() if name in point},
         )
+        middle = self.complete({name: axis.quantile(0.5) for name, axis in self.axes.items()} | given)
+        draws = (
+            self.complete({name: axis.quantile(generator.random()) for name, axis in self.axes.items()} | given)
+            for _ in range(FILLS if given.keys() < self.axes.keys() else 0)
+        )
+        return middle if self.allows(middle) else next(filter(self.allows, draws), middle)
 
     def survey(self, seed: int) -> Iterator[Params]:
         """The allowed settings among all of a small space's cells, or among many draws from a larger one."""
@@ -129,5 +136,4 @@ class Space:
                 yield Mistake(key, f"`{brief(value)}` is not {self.parameters[name].describe()}; widen the parameter.")
                 return
         if not self.allows(self.filled(point)):
-            fix = "change it" if point.keys() >= self.axes.keys() else "change it, or name every parameter"
-            yield Mistake(("start_with", index), f"this point breaks a constraint; {fix}.")
+            yield Mistake(("start_with", index), "this point breaks a constraint; change it, or loosen that.")

@@ -42,23 +42,31 @@ def weigh_failure(tx: Transaction, sweep: SweepRow, trial: TrialRow, *, is_sure:
     cleared = [ban.worker for ban in tx.workers.bans(tx.now, sweep.id) if _is_like(ban.reason, trial.reason)]
     tx.workers.lift_bans(sweep.id, cleared)
 
+    if sweep.state == "running" and (which := _first_trials(tx, sweep, trial, is_sure) or _finalists(tx, sweep, trial)):
+        reason = f"It paused itself, since {which} failed alike. Trial {trial.number}: {trial.reason}"
+        tx.record(tx.sweeps.update(sweep.id, state="paused", reason=reason), "paused", reason)
+
+
+def _first_trials(tx: Transaction, sweep: SweepRow, trial: TrialRow, is_sure: bool) -> str | None:
     running = tx.trials.of(sweep.id, states=["running"])
     # Failures come in sooner than results do, so the more trials are under way, the more failures it takes.
     needed = SURE_FAILURES if is_sure else ALIKE_FAILURES + len(running)
     ended = tx.trials.first_ended(sweep.id, since=sweep.resumed_at or 0, limit=needed + len(running) + ALIKE_FAILURES)
-    if (
-        sweep.state != "running"
-        or len(ended) < needed
-        or not all(_is_like(each.reason, trial.reason) for each in ended)
-    ):
-        return
-    if tx.trials.of(sweep.id, states=["paused"], limit=1) and not all(each.rungs for each in ended):
-        return  # those have got further
+    if len(ended) < needed or not all(_is_like(each.reason, trial.reason) for each in ended):
+        return None
     longest = max((each.ended_at or 0) - each.started_at for each in ended)
-    if any(each.metrics and tx.now - each.started_at > 2 * longest for each in running):
-        return  # that one has got further
-    reason = f"It paused itself, since {len(ended)} trials in a row failed alike. Trial {trial.number}: {trial.reason}"
-    tx.record(tx.sweeps.update(sweep.id, state="paused", reason=reason), "paused", reason)
+    runs_longer = any(each.metrics and tx.now - each.started_at > 2 * longest for each in running)
+    waits_further_on = tx.trials.of(sweep.id, states=["paused"], limit=1) and not all(each.rungs for each in ended)
+    return None if runs_longer or waits_further_on else f"{len(ended)} trials in a row"
+
+
+def _finalists(tx: Transaction, sweep: SweepRow, trial: TrialRow) -> str | None:
+    """Pruned trials never meet an error that comes after the training, so one leader after another would."""
+    if trial.progress_in(sweep) != 1 or tx.trials.of(sweep.id, states=["completed"], limit=1):
+        return None
+    failed = (each for each in tx.trials.of(sweep.id, states=_FAILURES) if not each.is_excused)
+    count = sum(each.progress_in(sweep) == 1 and _is_like(each.reason, trial.reason) for each in failed)
+    return f"all {count} trials that got to their end" if count >= ALIKE_FAILURES else None
 
 
 def _is_like(reason: str | None, other: str | None) -> bool:

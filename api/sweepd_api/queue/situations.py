@@ -27,12 +27,14 @@ def warm_start_of(tx: Transaction, sweep: SweepRow) -> list[search.PastTrial]:
 
 
 def as_heard(sweep: SweepRow, rows: Sequence[TrialRow], timing: Timing) -> list[search.PastTrial]:
-    """The trials that the search chose, each as its latest retry left it. An excused one tells it nothing."""
+    """The trials that the search chose, each as its latest retry left it, unless that would undo a result."""
     heard: dict[int, search.PastTrial] = {}
     origins: dict[int, int] = {}
     declares_length = any(row.length for row in rows)
     for row in (row for row in rows if row.confirms is None):
         origins[row.number] = row.number if row.retry_of is None else origins[row.retry_of]
+        if (before := heard.get(origins[row.number])) and before.state == "completed" and row.state != "completed":
+            continue
         progress = row.progress_in(sweep)
         heard[origins[row.number]] = search.PastTrial(
             number=row.number,

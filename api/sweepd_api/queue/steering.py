@@ -8,10 +8,10 @@ from sweepd.errors import Refused, SpecError
 from sweepd.protocol import END_STATES
 from sweepd.spec.editing import edited
 from sweepd.spec.mistakes import got
-from sweepd.spec.model import DEFAULT_TRIALS, MAX_TRIALS, Budget
+from sweepd.spec.model import MAX_TRIALS
 from sweepd.text import shortened, storable
 from sweepd_api.queue import scheduling
-from sweepd_api.queue.transitions import add_extra, end_sweep, rung_values
+from sweepd_api.queue.transitions import add_extra, end_sweep, end_trial, rung_values
 from sweepd_api.store import FileStore, Store, SweepRow, Transaction, TrialRow
 
 
@@ -76,13 +76,14 @@ def edit(store: Store, sweep_id: str, changes: Mapping[str, Any]) -> None:
         if distinct is not None:
             outside = sum(not (trial.is_extra or spec.space.contains(trial.params)) for trial in trials)
             distinct = min(distinct + outside, MAX_TRIALS)
-        if "budget" not in changes and before.spec.budget == Budget(trials=before.most_distinct):
-            # Its budget only followed the size of its space, and does so again.
-            most = distinct if spec.search == "grid" else max(before.most_distinct or 0, DEFAULT_TRIALS)
-            spec = spec.model_copy(update={"budget": Budget(trials=min(filter(None, [most, distinct])))})
+        if spec.search == "grid" and "budget" not in changes and spec.budget.trials == before.most_distinct:
+            spec = spec.model_copy(update={"budget": spec.budget.model_copy(update={"trials": distinct})})  # all of it
         sweep = tx.sweeps.update(sweep_id, spec=spec.stored(), distinct_trials=distinct)
         for trial in trials if spec.budget != before.spec.budget else ():  # its rungs depend on its budget
             tx.trials.update(trial.id, rungs=rung_values(tx, sweep, trial))
+        for trial in trials:
+            if trial.state in ("paused", "queued") and not spec.space.allows(trial.params):
+                end_trial(tx, trial.id, "pruned", "It was waiting when a new constraint ruled its settings out.")
         tx.record(sweep, "edited", shortened(storable(json.dumps(changes, ensure_ascii=False)), 1_000))
         scheduling.advance(tx, sweep_id)
 

@@ -16,10 +16,12 @@ def measure(tx: Transaction, sweep_id: str) -> Timing:
     resumes: list[float] = []
     pauses, paused = [], set()
     elapsed = covered_until = 0.0
+    confirming = tx.trials.confirming_ids(sweep_id)
     for attempt in sorted(tx.attempts.of_sweep(sweep_id), key=lambda attempt: attempt.started_at):
         end = attempt.ended_at or tx.now
-        elapsed += max(end - max(attempt.started_at, covered_until), 0)
-        covered_until = max(covered_until, end)
+        if attempt.trial_id not in confirming:
+            elapsed += max(end - max(attempt.started_at, covered_until), 0)
+            covered_until = max(covered_until, end)
         held[attempt.trial_id] += end - attempt.started_at
         stopped = attempt.paused_at if attempt.ending == "paused" and attempt.paused_at else end
         if attempt.ending in (None, "finished", "paused") or attempt.kept_until:  # else its work was done again

@@ -15,11 +15,9 @@ def report(store: Store, sweep_id: str) -> SweepReport:
 def _write(evidence: Evidence) -> SweepReport:
     confirmation, on_seeds = leaders.confirmation(evidence)
     good_values, on_best = leaders.good_values(evidence, confirmation)
-    unstable, on_stability = boundaries.instability(evidence)
-    out_of_memory, on_memory = boundaries.memory(evidence)
-    deadly = [each.parameter for each in (unstable, out_of_memory) if each]
-    weights, on_weights = importance.weigh(evidence, deadly)
-    found_edges, on_edges = edges.find(evidence, weights, unstable, out_of_memory)
+    unstable, out_of_memory = boundaries.instability(evidence), boundaries.memory(evidence)
+    weights, on_weights = importance.weigh(evidence, deadly=[*unstable.parameters, *out_of_memory.parameters])
+    found_edges, on_edges = edges.find(evidence, weights, unstable.boundary, out_of_memory.boundary)
     clip_norm, on_clipping = tuning.clip_norm(evidence)
     split, on_split = tuning.fastest_split(evidence)
     compute, on_compute = spending.add_up(evidence)
@@ -27,7 +25,7 @@ def _write(evidence: Evidence) -> SweepReport:
         "Best settings": on_best,
         "On fresh seeds": on_seeds,
         "What mattered": on_weights,
-        "Where trials die": on_stability + on_memory,
+        "Where trials die": unstable.remarks + out_of_memory.remarks,
         "What to try next": on_edges + on_clipping + on_split,
         "Compute": on_compute,
     }
@@ -39,8 +37,10 @@ def _write(evidence: Evidence) -> SweepReport:
         good_values=good_values,
         confirmation=confirmation,
         importance=weights,
-        unstable=unstable,
-        out_of_memory=out_of_memory,
+        unstable=unstable.boundary,
+        unstable_values=unstable.deadly,
+        out_of_memory=out_of_memory.boundary,
+        out_of_memory_values=out_of_memory.deadly,
         edges=found_edges,
         clip_norm=clip_norm,
         fastest_split=split,

@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from scipy.stats import hypergeom
 
 from sweepd.protocol.report import Boundary, Limit, Remark
-from sweepd.spec.parameters import is_number
+from sweepd.spec import Choice, Range
+from sweepd.spec.parameters import identity, is_number
 from sweepd.text import brief, counted
 from sweepd_api.report.evidence import Evidence, effective_batch
 
@@ -21,31 +22,39 @@ Fate = tuple[Mapping[str, Any], bool]  # settings, and whether they were fatal
 Side = Literal["above", "below"]
 
 
-def instability(evidence: Evidence) -> tuple[Boundary | None, list[Remark]]:
+class Finding(NamedTuple):
+    boundary: Boundary | None
+    deadly: dict[str, list[Any]]  # categories, and nulls
+    remarks: list[Remark]
+
+    @property
+    def parameters(self) -> list[str]:
+        return [*self.deadly, *([self.boundary.parameter] if self.boundary else [])]
+
+
+def instability(evidence: Evidence) -> Finding:
     fates = [
         (trial.params, not trial.is_alive)
         for trial in evidence.trials
         if trial.state in ("nan", "diverged", "completed") or (trial.is_alive and trial.rungs)
     ]
-    deaths = sum(is_fatal for _, is_fatal in fates)
+    deaths, among = sum(is_fatal for _, is_fatal in fates), f"the search's {counted(len(fates), 'trial')}"
     if not deaths:
-        return None, [Remark(text=f"None of {counted(len(fates), 'trial')} went NaN or diverged.")] if fates else []
-    tally = f"{deaths} of {counted(len(fates), 'trial')} went NaN or diverged"
+        return Finding(None, {}, [Remark(text=f"None of {among} went NaN or diverged.")] if fates else [])
     boundary = _find(fates, list(evidence.spec.space.axes), RATES)
-    if boundary is None:
-        why = (
-            "no setting survived" if deaths == len(fates) else "they are too few, or too scattered, to show a boundary"
-        )
-        return None, [Remark(text=f"{tally}; {why}.")]
-    boundary.by = {label: limits for label, limits in _by_group(fates, boundary) if len(limits) > 1}
-    remarks = [Remark(text=f"{tally}. Training turns unstable {_where(boundary)}{_exceptions(fates, boundary)}.")]
-    for label, limits in boundary.by.items():
-        rows = (f"{group}: {_between(limit)} ({counted(limit.trials, 'trial')})" for group, limit in limits.items())
-        remarks.append(Remark(text=f"The first deaths, by {label}:", paste="\n".join(rows)))
-    return boundary, remarks
+    why = "no setting survived" if deaths == len(fates) else "that is too few, or too scattered, to show a boundary"
+    tally = f"{deaths} of {among} went NaN or diverged"
+    found = _explain(evidence, fates, boundary, tally, "Training turns unstable", why)
+    if boundary:
+        boundary.by = {label: limits for label, limits in _by_group(fates, boundary) if len(limits) > 1}
+        for label, limits in boundary.by.items():
+            rows = (f"{group}: {_between(it)} (of {counted(it.trials, 'trial')})" for group, it in limits.items())
+            text = f"The `{boundary.parameter}` of the first death, by {label}:"
+            found.remarks.append(Remark(text=text, paste="\n".join(rows)))
+    return found
 
 
-def memory(evidence: Evidence) -> tuple[Boundary | None, list[Remark]]:
+def memory(evidence: Evidence) -> Finding:
     """A batch that had to be cut did not fit, and what it was cut to did."""
     fates: list[Fate] = []
     for trial in evidence.trials:
@@ -54,19 +63,44 @@ def memory(evidence: Evidence) -> tuple[Boundary | None, list[Remark]]:
         if trial.state == "completed" or (trial.state != "oom" and trial.rungs):
             fates.append((evidence.settings(trial), False))
     if not (deaths := sum(is_fatal for _, is_fatal in fates)):
-        return None, []
+        return Finding(None, {}, [])
+    # That a larger batch takes more memory needs no proof, so one clean step is enough if nothing else has one.
+    steps = {name: step for name in {*evidence.spec.space.axes, "batch_size"} if (step := _clean_step(fates, name))}
+    boundary = steps["batch_size"] if steps.keys() == {"batch_size"} else None
+    boundary = boundary or _find(fates, list(evidence.spec.space.axes), ["batch_size"])
     tally = f"{counted(deaths, 'trial')} ran out of memory, or had to cut {'its' if deaths == 1 else 'their'} batches"
-    # That a larger batch takes more memory needs no proof, so one clean step is enough.
-    sizes = [(params["batch_size"], is_fatal) for params, is_fatal in fates if is_number(params.get("batch_size"))]
-    fitted, failed = ([size for size, is_fatal in sizes if is_fatal == wanted] for wanted in (False, True))
-    if fitted and failed and max(fitted) < min(failed):
-        limit = {"safe": max(fitted), "fatal": min(failed), "trials": len(sizes)}
-        boundary: Boundary | None = Boundary(parameter="batch_size", side="above", by={}, **limit)
-    else:
-        boundary = _find(fates, list(evidence.spec.space.axes), ["batch_size"])
-    if boundary is None:
-        return None, [Remark(text=f"{tally}; no one parameter sets them apart, so read their reasons.")]
-    return boundary, [Remark(text=f"{tally}. Memory runs out {_where(boundary)}{_exceptions(fates, boundary)}.")]
+    return _explain(evidence, fates, boundary, tally, "Memory runs out", "no one parameter sets that apart")
+
+
+def _explain(
+    evidence: Evidence, fates: Sequence[Fate], boundary: Boundary | None, tally: str, what: str, why_not: str
+) -> Finding:
+    sentences = [f"{what} {_where(boundary)}{_exceptions(fates, boundary)}."] if boundary else []
+    deadly: dict[str, list[Any]] = {}
+    for name, value, died, tried in _deadly_values(fates, evidence.spec.space.axes):
+        deadly.setdefault(name, []).append(value)
+        sentences.append(f"{what} when `{name}` is `{brief(value)}`, in {died} of {counted(tried, 'trial')}.")
+    text = f"{tally}. {' '.join(sentences)}" if sentences else f"{tally}; {why_not}."
+    return Finding(boundary, deadly, [Remark(text=text)])
+
+
+def _deadly_values(fates: Sequence[Fate], axes: Mapping[str, Range | Choice]) -> Iterator[tuple[str, Any, int, int]]:
+    """Of those that have no place on a scale."""
+    choices = {name: axis for name, axis in axes.items() if isinstance(axis, Choice)}
+    suspects = [(name, it) for name, axis in choices.items() for it in axis.values if it is None or not axis.ordered]
+    deaths = sum(is_fatal for _, is_fatal in fates)
+    for name, value in suspects:
+        own = [is_fatal for params, is_fatal in fates if name in params and identity(params[name]) == identity(value)]
+        if any(own) and hypergeom.sf(sum(own) - 1, len(fates), deaths, len(own)) * len(suspects) < CHANCE:
+            yield name, value, sum(own), len(own)
+
+
+def _clean_step(fates: Sequence[Fate], name: str) -> Boundary | None:
+    known = [(params[name], is_fatal) for params, is_fatal in fates if is_number(params.get(name))]
+    fitted, failed = ([value for value, is_fatal in known if is_fatal == wanted] for wanted in (False, True))
+    if not (fitted and failed and max(fitted) < min(failed)):
+        return None
+    return Boundary(parameter=name, side="above", by={}, safe=max(fitted), fatal=min(failed), trials=len(known))
 
 
 def _find(fates: Sequence[Fate], names: Sequence[str], suspects: Sequence[str]) -> Boundary | None:

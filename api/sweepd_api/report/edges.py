@@ -51,7 +51,7 @@ def find(
 
 def _ends(axis: Range | Choice, value: Any) -> Iterator[tuple[End, dict[str, Any]]]:
     """Zero is taken for a natural end, and so is 1 for a count or a share."""
-    if not is_number(value):
+    if not (is_number(value) and axis.admits(value)):  # an edit may have left it outside
         return
     if isinstance(axis, Choice):
         values = axis.in_search_order if axis.ordered else []
@@ -64,7 +64,7 @@ def _ends(axis: Range | Choice, value: Any) -> Iterator[tuple[End, dict[str, Any
                     yield end, {"values": [*axis.values, further]}
         return
     scale, is_whole, span = math.log if axis.log else float, axis.type == "int", axis.max - axis.min
-    share = (scale(value) - scale(axis.min)) / (scale(axis.max) - scale(axis.min)) if value > 0 or not axis.log else 0
+    share = (scale(value) - scale(axis.min)) / (scale(axis.max) - scale(axis.min))
     reach = math.ceil(span / 2 / axis.step) * axis.step if axis.step else span / 2
     factor = min(axis.max / axis.min, 4 if is_whole else 10) if axis.log else 1
     if share <= EDGE_SHARE and axis.min != (1 if is_whole and axis.min > 0 else 0):

@@ -81,6 +81,7 @@ def _test(features: Array, fitted: _Fit, columns: dict[str, Array]) -> Iterator[
     scores, logs, whole, fit = fitted
     model = Surrogate(features, logs)
     believed, shuffled = model.mean(scores, features), np.random.default_rng(0).permutation(features)
+    better_half = features[scores <= np.median(scores)]
     effects = {
         name: float(np.square(model.mean(scores, np.where(own, shuffled, features)) - believed).mean())
         for name, own in columns.items()
@@ -91,7 +92,8 @@ def _test(features: Array, fitted: _Fit, columns: dict[str, Array]) -> Iterator[
         # From two starts, since a poor fit without the parameter would pass for evidence of it.
         fits = (fit_scales(hidden, scores, ITERATIONS, DOUBT, start)[1] for start in (None, logs))
         gain = whole - max(fits) if place < MOST_TESTED else None
-        has_varied = len(scores) >= LEAST_TO_RULE_OUT and np.ptp(np.where(own, features, 0), axis=0).max() >= 0.5
+        # What was only tried where everything is bad has not been shown to be harmless.
+        has_varied = len(scores) >= LEAST_TO_RULE_OUT and np.ptp(better_half, axis=0)[own.nonzero()].min() >= 0.5
         if gain is not None and gain >= STRONG_EVIDENCE and fit > 0:
             yield Importance(parameter=name, verdict="matters", share=share)
         elif has_varied and fit >= LEAST_FIT and (gain or 0) < WEAK_EVIDENCE and share < SMALL_SHARE:
@@ -106,7 +108,7 @@ def _remarks(found: list[Importance], trials: int) -> Iterator[Remark]:
         [f"`{it.parameter}`" for it in found if it.verdict == kind] for kind in ("does_not_matter", "unclear")
     )
     if mattering:
-        yield Remark(text=f"The results depend on {listed(mattering)}.")
+        yield Remark(text=f"These matter, with their shares of the differences between trials: {listed(mattering)}.")
     if idle:
         yield Remark(text=f"{listed(idle)} made no difference that shows, within the ranges tried.")
     if unclear:

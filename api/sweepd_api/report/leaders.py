@@ -26,11 +26,14 @@ def good_values(evidence: Evidence, confirmed: Sequence[Confirmation]) -> tuple[
         text=f"Trial {best.number} reached a `{metric.name}` of {brief(best.value)} with:", paste=settings
     )
 
+    if not evidence.spec.space.allows(best.params):
+        headline.text = f"{headline.text.removesuffix(' with:')} with these, which today's constraints rule out:"
+
     values = [trial.value for trial in evidence.trials if trial.is_alive and trial.value is not None]
     seed_spread = max((each.spread or 0 for each in confirmed[:1]), default=0)
     tolerance = max(NEAR_SHARE * abs(statistics.median(values or [best.value]) - best.value), 2 * seed_spread)
     completed = [trial for trial in evidence.trials if trial.state == "completed"]
-    near = [each for each in completed if metric.cost(each.value or 0) <= metric.cost(best.value) + tolerance]
+    near = [each for each in completed if abs((each.value or 0) - best.value) <= tolerance]
     if len(near) < 2:
         others = counted(len(completed) - 1, "other completed trial")
         doubt = f"Of {others}, none came within {tolerance:.2g}" if completed[1:] else "No other trial has completed"
@@ -44,7 +47,7 @@ def good_values(evidence: Evidence, confirmed: Sequence[Confirmation]) -> tuple[
     spans = listed(f"`{name}` {_in_words(each)}" for name, each in found.items()) if found else "the same settings"
     return found, [
         headline,
-        Remark(text=f"{len(near)} completed trials came within {tolerance:.2g} of it, with {spans}."),
+        Remark(text=f"{counted(len(near) - 1, 'other trial')} ended within {tolerance:.2g} of it. These span {spans}."),
     ]
 
 
@@ -62,11 +65,15 @@ def confirmation(evidence: Evidence) -> tuple[list[Confirmation], list[Remark]]:
         for each in contestants
     ]
     remarks = [Remark(text=_score(each)) for each in found]
-    if tied := [str(each.trial) for each in found[1:] if not each.is_behind]:
+    if any(row.confirms is not None and row.ended_at is None for row in evidence.rows):
+        remarks.append(Remark(text="More seeds are still to come."))
+    elif found and found[0].deaths:
+        remarks.append(Remark(text="Every leader died on some seed, so none is safe; try a lower rate, or clipping."))
+    elif tied := [str(each.trial) for each in found[1:] if not each.is_behind]:
         who = f"Trial {found[0].trial} cannot be told apart from trial{'s' * bool(tied[1:])} {listed(tied)}"
-        remarks.append(Remark(text=f"{who} on these seeds, so take whichever is cheaper or simpler."))
+        remarks.append(Remark(text=f"{who} on these seeds."))
     elif found[1:]:
-        remarks.append(Remark(text=f"Trial {found[0].trial} is ahead by more than the seeds' noise."))
+        remarks.append(Remark(text=f"Compared seed by seed, trial {found[0].trial} is ahead by more than chance."))
     return found, remarks
 
 

@@ -7,10 +7,10 @@ from functools import cached_property
 from sweepd_api.search.history import UNDER_WAY, PastTrial, Situation
 from sweepd_api.search.rungs import rungs_of
 
-PAUSING_SHARE = 0.025  # the promise is 3%, and pauses that are under way have not been measured yet
 FORECAST_TRUST = 0.7  # of the work still to come, since trials die and sweeps are cut short
 LEAST_CHARGE = 0.01  # so that trials that die at once cannot go on for ever
 SLOWDOWN = 1.1  # a margin on measured speeds
+TELLING_PROGRESS = 1 / 3
 _ROUNDING = 1e-9
 
 
@@ -42,15 +42,17 @@ class Allowance:
         halt = self._halts[len(trial.rungs)] if trial.progress is not None and self._halts[len(trial.rungs) :] else 1
         return max(halt - (trial.progress or 0), 0)
 
-    def can_finish(self, trial: PastTrial | None) -> bool:
-        """None stands for a new trial."""
-        rest, pace = 1 - ((trial and trial.progress) or 0), (trial and trial.pace) or self.pace or 0
-        return rest <= self.left and rest * pace * SLOWDOWN + self._timing.start < self.seconds_left
+    def can_finish(self, trial: PastTrial | None, beside: float = 0) -> bool:
+        """None stands for a new trial. `beside` are the full trainings that must be left for others."""
+        done, pace = (trial and trial.progress) or 0, self.pace or 0
+        if trial and trial.pace:  # a short stretch says little of its own
+            pace += (trial.pace - pace) * min(done / TELLING_PROGRESS, 1)
+        return 1 - done + beside <= self.left and (1 - done) * pace * SLOWDOWN + self._timing.start < self.seconds_left
 
-    def pausing_seconds(self, to_come: float) -> float:
+    def pausing_seconds(self, share: float, to_come: float) -> float:
         """What may still be spent on pausing and resuming, if `to_come` more full trainings will be done."""
         forecast = self._timing.worked + FORECAST_TRUST * min(to_come, max(self.left, 0)) * (self.pace or 0)
-        return PAUSING_SHARE * forecast - self._timing.pausing
+        return share * forecast - self._timing.pausing
 
     @cached_property
     def _under_way(self) -> list[PastTrial]:

@@ -17,7 +17,8 @@ from sweepd_api.search.rungs import REDUCTION, Rung, rungs_of
 FINALISTS_PER_TRAINING = 0.5  # of a compute budget
 USUAL_FINALISTS = 3
 LEAST_RIVALS = 3
-MOST_LATE_FAILURES = 3
+PAUSING_SHARE = 0.03
+PLANNED_PAUSING_SHARE = 0.024  # less, since the pauses that are under way have not been measured yet
 
 Fate = Literal["go_on", "pause", "stop"]
 
@@ -39,8 +40,6 @@ class Plan:
 
     def next_step(self) -> Step | None:
         """None while trials are under way means to wait, and otherwise that the search is over."""
-        if self._fails_at_the_end:
-            return None
         if promoted := next(self._promotions(), None):
             return Step("resume", promoted.number)
         if self.is_open:
@@ -107,7 +106,7 @@ class Plan:
             if self._spare_seconds >= self._timing.resume:
                 yield from filter(self._can_promote, rung.waiting(among))
         is_filling = any(len(trial.rungs) < len(self._shares) for trial in self._under_way)
-        if (is_filling and not self._spec.budget.time) or self._pausing_seconds < self._timing.resume:
+        if (is_filling and not self._spec.budget.time) or self._pausing_seconds(PAUSING_SHARE) < self._timing.resume:
             return
         for rung in reversed(self._rungs):
             yield from filter(self._allowance.can_finish, rung.waiting(among))
@@ -132,7 +131,10 @@ class Plan:
         if not self._spec.budget.limits_compute and len(rung.order) <= LEAST_RIVALS:
             return True
         is_among_best = rung.place_of(trial) < max(int(len(rung.order) * rung.share), 1)
-        return is_among_best and self._allowance.can_finish(trial)
+        top = self._rungs[-1]
+        ahead = top.waiting(among=top.place_of(trial) if rung is top else min(self._finalists, USUAL_FINALISTS))
+        owed = sum(1 - (other.progress or 0) for other in ahead[: self._finalists])  # their budget is not for this one
+        return is_among_best and self._allowance.can_finish(trial, beside=owed)
 
     def _is_hopeless(self, trial: PastTrial) -> bool:
         if not (trial.rungs and (self.has_result or self._can_rerun)):
@@ -150,13 +152,6 @@ class Plan:
     @cached_property
     def _rungs(self) -> list[Rung]:
         return [Rung(self._situation, level) for level in range(len(self._shares))]
-
-    @property
-    def _fails_at_the_end(self) -> bool:
-        """Then finishing one more leader would only fail once more."""
-        late = (trial for trial in self._trials if trial.state == "failed" and (trial.progress or 0) >= 1)
-        has_leaders = any(trial.state in ("paused", "pruned") for trial in self._trials)
-        return has_leaders and not self.has_result and len(list(late)) >= MOST_LATE_FAILURES
 
     @property
     def _can_rerun(self) -> bool:
@@ -190,20 +185,20 @@ class Plan:
         on_last_stretch = sum(len(trial.rungs) == len(self._shares) for trial in self._under_way)
         return on_last_stretch + sum(trial.state == "completed" for trial in self._trials)
 
-    @property
+    @cached_property
     def _finalists_to_come(self) -> int:
-        return max(min(self._finalists - self._finishing, len(self._paused)), 1)
+        leaders = self._rungs[-1].waiting(among=min(self._finalists, USUAL_FINALISTS)) if self._paused else []
+        return max(min(self._finalists - self._finishing, len(self._paused)), len(leaders), 1)
 
     @property
     def _free(self) -> float:
         return self._allowance.left - self._finalists_to_come * (1 - self._shares[-1])
 
-    @cached_property
-    def _pausing_seconds(self) -> float:
+    def _pausing_seconds(self, share: float) -> float:
         finals = max(self._finalists - self._finishing, 1) * (1 - self._shares[-1])
-        return self._allowance.pausing_seconds(to_come=self._situation.room * self._shares[0] + finals)
+        return self._allowance.pausing_seconds(share, to_come=self._situation.room * self._shares[0] + finals)
 
-    @property
+    @cached_property
     def _spare_seconds(self) -> float:
         """For pausing, once the finalists' resumes have been put by."""
-        return self._pausing_seconds - self._finalists_to_come * self._timing.resume
+        return self._pausing_seconds(PLANNED_PAUSING_SHARE) - self._finalists_to_come * self._timing.resume

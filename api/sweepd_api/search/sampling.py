@@ -59,7 +59,10 @@ class _Choosing:
         return {identity(dict(trial.params)) for trial in self._past}
 
     def _starts(self) -> Iterator[Params]:
-        yield from map(self._space.filled, self._spec.start_with)
+        for place, point in enumerate(self._spec.start_with):
+            # After an edit, a point that has run would be filled in differently.
+            if place >= len(self._past) or not any(point.items() <= trial.params.items() for trial in self._past):
+                yield self._space.filled(point)
         finished = [trial for trial in self._earlier if trial.state == "completed"]
         if finished and len(self._past) <= len(self._spec.start_with):
             best, axes = min(finished, key=lambda trial: self._spec.metric.cost(trial.value or 0)), self._space.axes

@@ -129,6 +129,10 @@ class Trials:
         query = select(trials.c.state, func.count()).where(trials.c.sweep_id == sweep_id).group_by(trials.c.state)
         return {state: count for state, count in self.connection.execute(query)}  # noqa: C416
 
+    def confirming_ids(self, sweep_id: str) -> set[int]:
+        query = select(trials.c.id).where(trials.c.sweep_id == sweep_id, trials.c.confirms.is_not(None))
+        return set(self.connection.scalars(query))
+
     def length_range(self, sweep_id: str) -> tuple[float | None, float | None]:
         """The shortest and the longest full training, among the completed trials."""
         length = func.coalesce(trials.c.length, trials.c.position)
