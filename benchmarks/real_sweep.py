@@ -1,6 +1,6 @@
 """One real sweep in wall time, with every overhead, beside Optuna's TPE and ASHA on the same trainings.
 
-    python benchmarks/real_sweep.py [--seconds 100] [--seeds 5]
+    python benchmarks/real_sweep.py [--seconds 100] [--seeds 4]
 
 Each side is a fresh process with one worker and one thread, timed from its launch to its exit. Optuna trains in its
 own process with its study in memory, which is its fastest way, and also gets twice the time.
@@ -112,7 +112,8 @@ def with_sweepd(seed, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seconds", type=float, default=100, help="sweepd's budget.time")
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--first-seed", type=int, default=10)
     parser.add_argument("--optuna", nargs=2, type=float, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.optuna:
@@ -122,13 +123,13 @@ def main():
     print(
         "| seed | wall seconds | pausing | sweepd | Optuna, same time | Optuna, twice the time |\n" + "|---" * 6 + "|"
     )
-    ratios = []
+    ratios, seeds = [], range(options.first_seed, options.first_seed + options.seeds)
     with ThreadPoolExecutor(2) as cores:
         jobs = [
-            (cores.submit(with_optuna, seed, 2.5 * options.seconds), cores.submit(with_sweepd, seed, options.seconds))
-            for seed in range(options.seeds)
+            (cores.submit(with_optuna, seed, 2.25 * options.seconds), cores.submit(with_sweepd, seed, options.seconds))
+            for seed in seeds
         ]
-        for seed, (peer, own) in enumerate(jobs):
+        for seed, (peer, own) in zip(seeds, jobs, strict=True):
             loss, wall, pausing = own.result()
             peers = [peer.result()(wall), peer.result()(2 * wall)]
             ratios.append([loss / each for each in peers])

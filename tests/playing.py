@@ -39,13 +39,13 @@ class Player:
     def play(self, ticks=math.inf):
         jobs = [None] * self.workers
         while ticks > 0:
-            jobs, ticks = [job or self._take(f"w{worker}") for worker, job in enumerate(jobs)], ticks - 1
+            jobs, ticks = [job or self.take(f"w{worker}") for worker, job in enumerate(jobs)], ticks - 1
             self.most_at_once = max(self.most_at_once, sum(map(bool, jobs)))
             if not any(jobs):
                 break
             self.clock.now += 1
             scheduling.keep_time(self.store)
-            jobs = [job if job and self._step(job) else None for job in jobs]
+            jobs = [job if job and self.step(job) else None for job in jobs]
         return self
 
     @property
@@ -60,13 +60,13 @@ class Player:
     def spent(self):
         return sum(trial.progress or 0 for trial in self.trials)
 
-    def _take(self, worker):
+    def take(self, worker):
         if assignment := claim(self.store, self.sweep, worker=worker).assignment:
             self.clock.now += self.start_seconds
             return Holder(self.store, files=self.files, assignment=assignment)
         return None
 
-    def _step(self, holder):
+    def step(self, holder):
         given, progress = holder.assignment, (holder.position + 1) / STEPS
         loss = self.curve(given.params, progress, given.seed)
         if isinstance(loss, str):

@@ -25,7 +25,7 @@ ALLOWED = {
     r"\w+ /api/v1/tokens|delete ": set(),
     r"\w+ /api/v1/worker/": {"worker"},
     r"get /api/v1/code": {"submitter", "worker"},
-    r"post ": {"submitter"},
+    r"(post|patch) ": {"submitter"},
     r"get ": {"submitter", "viewer", "cookie"},
 }
 

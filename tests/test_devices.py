@@ -81,7 +81,7 @@ def test_a_trial_sees_only_its_gpu_whether_forked_or_spawned(tmp_path, monkeypat
     folder = write(tmp_path, {"train.py": code})
     folders = dict.fromkeys(["working_folder", "output_folder", "final_folder", "staging"], folder)
     task = Task(assignment=assignment(run="train.py:train", code="0"), left_out=[], **folders)
-    monkeypatch.setattr(Launcher, "_probe", lambda self, answers=iter(problems): next(answers))  # noqa: B008
+    monkeypatch.setattr(Launcher, "probe", lambda self, answers=iter(problems): next(answers))  # noqa: B008
     with contextlib.closing(Launcher(Gpu(2, "GPU-222-fake", "Card 2"))) as launcher:
         launcher.prove_gpu()
         with launcher.launch(task, threads=1) as process:

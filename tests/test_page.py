@@ -123,6 +123,7 @@ def test_a_sweep_that_is_not_there_is_said_to_be_missing(page, site):
     expect(page.get_by_text("There is no sweep nope")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_on_postgres_with_two_workers_the_api_client_command_line_and_page_agree(
     page, machine, new_postgres_database, tmp_path
 ):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -61,6 +62,20 @@ def test_a_budget_of_full_trainings_is_used_but_never_passed(player, workers, ca
     assert (player.info.state, bool(player.info.best), 3 <= player.spent <= 4 + 1e-6) == ("finished", True, True)
     assert (max(trial.attempts for trial in player.trials) > 1) == (can_pause and pruner == "auto")
     assert len({trial.params["x"] for trial in player.trials}) == len(player.trials)
+
+
+def test_racing_workers_repeat_no_setting_and_keep_to_the_budget(database, files):
+    def work(name):
+        while player.info.state == "running":
+            holder = player.take(name)
+            while holder and player.step(holder):
+                pass
+
+    with playing(database, files) as player, ThreadPoolExecutor(4) as threads:
+        player.submit({"x": list(range(200))}, budget={"full_trainings": 3})
+        list(threads.map(work, "abcd"))
+        assert (bool(player.info.best), player.spent <= 3 + 1e-6) == (True, True)
+        assert len({trial.params["x"] for trial in player.trials}) == len(player.trials)
 
 
 @pytest.mark.parametrize("workers", [1, 3])

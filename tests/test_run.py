@@ -30,6 +30,7 @@ HALTS_AT_TWO = """
 """
 
 
+@pytest.mark.slow
 def test_the_example_is_searched_pruned_and_explained(machine):
     done = machine.run("run", ROOT / "examples/digits/sweep.yaml", "--workers", 2)
     status = machine.json("status", "digits")
@@ -77,7 +78,9 @@ def test_on_a_terminal_it_draws_a_live_table(machine, tmp_path):
     assert "Warning: `unused` is swept, but no completed trial has read it" in text
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", "KILL", "power cut"])
+@pytest.mark.parametrize(
+    "how", ["Ctrl-C", *(pytest.param(how, marks=pytest.mark.slow) for how in ("KILL", "power cut"))]
+)
 def test_an_interrupted_run_leaves_no_process_and_can_be_resumed(machine, tmp_path, how):
     journal = tmp_path / "journal"
     file = write_sweep(tmp_path / "code", HALTS_AT_TWO, parameters={"x": [4, 3, 2, 1]}, env={"JOURNAL": str(journal)})

@@ -224,6 +224,11 @@ def test_rung_values_are_the_trials_value_as_it_gets_there(summary, values):
     assert rung_values(spec(metric={"summary": summary}), curve) == values
 
 
+def test_the_earliest_rung_is_only_for_a_budget_of_full_trainings():
+    budgets = [{"full_trainings": 5}, {"time": "1h"}, {"full_trainings": 5, "trials": 9}, {}]
+    assert [len(rung_values(spec(budget=budget), [(0.05, 1.0)])) for budget in budgets] == [1, 0, 0, 0]
+
+
 def rivals(*values, state="completed"):
     return [past_trial(state, value, rungs=[value, value]) for value in values]
 

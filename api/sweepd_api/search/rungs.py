@@ -21,8 +21,10 @@ def rungs_of(spec: SweepSpec) -> list[float]:
         return []
     if spec.pruner == "median":
         return [tenth / 10 for tenth in range(1, 10)]
-    # An earlier look buys more trials, which is no gain where the budget counts them.
-    screens = spec.pruner == "auto" and spec.budget.limits_compute and not spec.budget.trials
+    # An earlier look buys more trials, which is no gain where the budget counts them. It also favours small batches,
+    # which is a loss where the budget counts seconds.
+    budget = spec.budget
+    screens = spec.pruner == "auto" and budget.full_trainings and not (budget.trials or budget.time)
     return [1 / REDUCTION**3, *_THIRDS] if screens else _THIRDS
 
 

@@ -46,7 +46,6 @@ export function SweepView({ id }) {
 const Best = ({ sweep: { best, reason, spec } }) => html`
   <section class="card best" aria-label="Best trial">
     <h2>Best trial${best && html` <span class="faint">#${best.number}</span>`}</h2>
-    ${reason && html`<p><${Sentence} text=${reason} /></p>`}
     ${best &&
     html`
       <p class="figure">${brief(best.value)} <span class="faint">${spec.metric.name}</span></p>
@@ -57,6 +56,7 @@ const Best = ({ sweep: { best, reason, spec } }) => html`
       </dl>
       <${Notes} notes=${best.notes} />
     `}
+    ${reason && html`<p><${Sentence} text=${reason} /></p>`}
   </section>
 `;
 
