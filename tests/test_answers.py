@@ -42,7 +42,10 @@ def site(tmp_path_factory):
         file = write_sweep(tmp_path_factory.mktemp("code"), TRAIN, name="answers", **KEYS)
         machine.sweep = Client(home=machine.home).submit(file)
         eventually(lambda: len(machine.sweep.trials("paused")) >= 2)
+        machine.sweep.pause()
+        eventually(lambda: not machine.sweep.trials("running"))
         machine.sweep.edit(budget={"trials": 1})
+        machine.sweep.resume()
         machine.sweep.wait(120)
         yield machine
 
@@ -82,7 +85,7 @@ def test_a_csv_export_is_safe_in_a_spreadsheet_and_replaces_nothing(site, tmp_pa
     assert json.loads((tmp_path / "all.json").read_text())["trials"] == site.json("trials")
     assert "is there already" in site.run("export", "-o", tmp_path / "all.json", status=2).stderr
     assert "name one" in site.run("export", "--format", "optuna", status=2).stderr
-    frame = site.sweep.to_dataframe()
+    frame = site.sweep.to_dataframe().query("state == 'completed'")
     assert frame.loc[frame["value"].idxmin(), ["number", "params.text"]].tolist() == [site.sweep.best().number, "=1+1"]
 
 
