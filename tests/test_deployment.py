@@ -65,14 +65,15 @@ def test_an_installed_copy_runs_the_example_and_shows_it(form, repository, tmp_p
 
 def test_whatever_the_package_or_its_example_imports_is_a_requirement():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    required = {re.match(r"[\w-]+", line)[0] for line in project["dependencies"]} | {"pydantic_core"}
+    lines = project["dependencies"] + project["optional-dependencies"]["pandas"]
+    required = {re.match(r"[\w-]+", line)[0] for line in lines} | {"pydantic-core"}
     folders = ["sweepd", "api", "workers", "migrations", "examples/digits", "examples/text"]
     source = "\n".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.py"))
     imported = set(re.findall(r"^ *(?:import|from) (\w+)(?=[\w.]*(?: import | as |$))", source, re.MULTILINE))
     outside = {name for name in imported - sys.stdlib_module_names if not name.startswith("sweepd")}
     providers = importlib.metadata.packages_distributions()
     assert {"sklearn", "torch"} < outside
-    assert [name for name in outside if providers[name][0].lower() not in required] == []
+    assert [name for name in outside if providers[name][0].lower().replace("_", "-") not in required] == []
 
 
 def compose(*flags):
