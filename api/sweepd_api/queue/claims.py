@@ -5,11 +5,11 @@ import logging
 import math
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sweepd.errors import Refused
-from sweepd.protocol import Assignment, Claim, ClaimRequest, Rules
+from sweepd.protocol import Assignment, Claim, ClaimRequest, Rules, TrialState
 from sweepd.spec import SweepSpec
 from sweepd_api import search
 from sweepd_api.queue import presence, scheduling
@@ -64,7 +64,7 @@ def _claim_from(store: Store, sweep_id: str, request: ClaimRequest, lease: float
             with store.read() as tx:
                 sweep = tx.sweeps.get(sweep_id)
                 counts = tx.trials.counts(sweep_id)
-                if sweep.state != "running" or counts.get("running", 0) >= (sweep.spec.concurrency or math.inf):
+                if not _takes_a_worker(sweep, counts):
                     return None
                 situation = None if _waiting(tx, sweep_id, request.worker, lease) else situation_of(tx, sweep)
                 earlier = warm_start_of(tx, sweep)
@@ -77,6 +77,10 @@ def _claim_from(store: Store, sweep_id: str, request: ClaimRequest, lease: float
                     return _take(tx, sweep_id, request, lease, _Choice(sweep.spec, sum(counts.values()), step, params))
             except _Outdated:
                 continue
+
+
+def _takes_a_worker(sweep: SweepRow, counts: Mapping[TrialState, int]) -> bool:
+    return sweep.state == "running" and counts.get("running", 0) < (sweep.spec.concurrency or math.inf)
 
 
 def _waiting(tx: Transaction, sweep_id: str, worker: str, lease: float) -> TrialRow | None:
@@ -105,7 +109,7 @@ def _take(tx: Transaction, sweep_id: str, request: ClaimRequest, lease: float, c
     sweep, counts = tx.sweeps.get(sweep_id, lock=True), tx.trials.counts(sweep_id)
     if tx.attempts.by_claim(request.id):
         return _repeated(tx, request, lease)
-    if sweep.state != "running" or counts.get("running", 0) >= (sweep.spec.concurrency or math.inf):
+    if not _takes_a_worker(sweep, counts):
         return None
     trial = _waiting(tx, sweep_id, request.worker, lease)
     if trial is None:

@@ -22,11 +22,10 @@ def begin(tx: Transaction, sweep: SweepRow) -> bool:
     if (confirm := sweep.spec.confirm) is None:
         return False
     trials = tx.trials.of(sweep.id)
+    leaders = _leaders(sweep.spec, trials)
     done = {(trial.confirms, trial.seed) for trial in trials}
     seeds = [(sweep.spec.seed + 1 + offset) % 2**32 for offset in range(confirm.seeds)]
-    lacking = [
-        (each, seed) for seed in seeds for each in _leaders(sweep.spec, trials) if (each.number, seed) not in done
-    ]
+    lacking = [(each, seed) for seed in seeds for each in leaders if (each.number, seed) not in done]
     for leader, seed in lacking:
         why = f"It runs trial {leader.number} again, with the seed {seed}."
         add_extra(tx, sweep.id, leader.params, why, confirms=leader.number, seed=seed)

@@ -18,9 +18,9 @@ MAX_LOST_WORKERS = 3  # in a row, with no checkpoint between them
 HOUSEKEEPING_SECONDS = 3_600
 
 
-def requeue_expired(store: Store) -> None:
-    """One pass over the leases. Any number of servers may run it at once."""
-    _take_back(store, AttemptRow.is_overdue)
+def requeue_expired(store: Store, deadline: float = math.inf) -> None:
+    """One pass over the leases, which takes none back after `deadline`. Any number of servers may run it at once."""
+    _take_back(store, lambda attempt, now: attempt.is_overdue(now) and time.monotonic() < deadline)
 
 
 def release(store: Store, worker: str) -> None:
@@ -74,7 +74,7 @@ class LeaseWatcher:
         outages, deadline = self._store.outages, time.monotonic() + self._lease / 2
         if now - self._last_pass > self._lease / 2 or outages != self._outages:
             extend_leases(self._store, self._lease)
-        _take_back(self._store, lambda attempt, at: attempt.is_overdue(at) and time.monotonic() < deadline)
+        requeue_expired(self._store, deadline)
         self._last_pass, self._outages = now, outages
         scheduling.keep_time(self._store)
         checkpoints.tidy(self._store, self._files)

@@ -1,10 +1,8 @@
 """Tells the search how a sweep stands."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 
-from sweepd.errors import Refused
 from sweepd.spec.model import MAX_TRIALS
 from sweepd_api import search
 from sweepd_api.queue import usage
@@ -20,10 +18,8 @@ def situation_of(tx: Transaction, sweep: SweepRow) -> search.Situation:
 
 
 def warm_start_of(tx: Transaction, sweep: SweepRow) -> list[search.PastTrial]:
-    with contextlib.suppress(Refused):  # it has been deleted
-        if sweep.spec.warm_start:
-            return as_heard(tx.sweeps.get(sweep.spec.warm_start), tx.trials.of(sweep.spec.warm_start), Timing())
-    return []
+    old = tx.sweeps.find(sweep.spec.warm_start) if sweep.spec.warm_start else None  # it may have been deleted
+    return as_heard(old, tx.trials.of(old.id), Timing()) if old else []
 
 
 def as_heard(sweep: SweepRow, rows: Sequence[TrialRow], timing: Timing) -> list[search.PastTrial]:

@@ -96,7 +96,7 @@ def _deadly_values(fates: Sequence[Fate], axes: Mapping[str, Range | Choice]) ->
 
 
 def _clean_step(fates: Sequence[Fate], name: str) -> Boundary | None:
-    known = [(params[name], is_fatal) for params, is_fatal in fates if is_number(params.get(name))]
+    known = _along(fates, name, 1)
     fitted, failed = ([value for value, is_fatal in known if is_fatal == wanted] for wanted in (False, True))
     if not (fitted and failed and max(fitted) < min(failed)):
         return None
@@ -119,7 +119,7 @@ def _find(fates: Sequence[Fate], names: Sequence[str], suspects: Sequence[str]) 
 def _cut(fates: Sequence[Fate], name: str, side: Side) -> tuple[float, Limit] | None:
     """Fisher's exact test at each value where a trial died."""
     sign = 1 if side == "above" else -1
-    known = [(sign * params[name], is_fatal) for params, is_fatal in fates if is_number(params.get(name))]
+    known = _along(fates, name, sign)
     living, dead = (np.sort([value for value, is_fatal in known if is_fatal == wanted]) for wanted in (False, True))
     if not (len(living) and len(dead)):
         return None
@@ -146,7 +146,7 @@ def _by_group(fates: Sequence[Fate], boundary: Boundary) -> Iterator[tuple[str, 
 def _first_death(fates: Sequence[Fate], boundary: Boundary) -> Limit | None:
     """A group is too small for a test, so this says only what was seen."""
     sign, name = 1 if boundary.side == "above" else -1, boundary.parameter
-    known = [(sign * params[name], is_fatal) for params, is_fatal in fates if is_number(params.get(name))]
+    known = _along(fates, name, sign)
     if (fatal := min((value for value, is_fatal in known if is_fatal), default=None)) is None:
         return None
     safe = max((value for value, _ in known if value < fatal), default=None)
@@ -166,6 +166,11 @@ def _grouped(keyed: list[tuple[float, Fate]]) -> dict[str, list[Fate]]:
     return groups
 
 
+def _along(fates: Sequence[Fate], name: str, sign: int) -> list[tuple[float, bool]]:
+    """Each trial's number for one parameter, signed so that deaths lie above."""
+    return [(sign * params[name], is_fatal) for params, is_fatal in fates if is_number(params.get(name))]
+
+
 def _where(boundary: Boundary) -> str:
     return f"as `{boundary.parameter}` {'rises' if boundary.side == 'above' else 'falls'}, {_between(boundary)}"
 
@@ -176,7 +181,7 @@ def _between(limit: Limit) -> str:
 
 def _exceptions(fates: Sequence[Fate], boundary: Boundary) -> str:
     sign, name = 1 if boundary.side == "above" else -1, boundary.parameter
-    beyond = [(sign * it[name] >= sign * boundary.fatal, is_fatal) for it, is_fatal in fates if is_number(it.get(name))]
+    beyond = [(value >= sign * boundary.fatal, is_fatal) for value, is_fatal in _along(fates, name, sign)]
     lucky, unlucky = beyond.count((True, False)), beyond.count((False, True))
     parts = [f"{lucky} survived beyond that"] * bool(lucky) + [f"{unlucky} did not survive short of it"] * bool(unlucky)
     return f" ({', and '.join(parts)})" if parts else ""
