@@ -209,6 +209,64 @@ class PrintedFigures:
         return name in self._names
 
 
+class Reading(NamedTuple):
+    """The metrics that one line gives."""
+
+    metrics: dict[str, float]  # the sweep's metric is under the sweep's own name
+    step: int | None  # the printed global step
+    epoch: float | None
+    position: float | None  # training done so far, in epochs or else in steps
+    length: float | None  # the printed total, in the same unit
+    moment: int  # as passed with the text of the line
+
+
+class Doubt(NamedTuple):
+    """A line that names the metric, and may have been misread."""
+
+    line: str
+    why: str
+    pattern: str | None  # one that would read the line
+    touches_score: bool
+
+
+class Score(NamedTuple):
+    """The trial's value, by the text."""
+
+    value: float
+    line: str
+    moment: int
+    is_summary: bool  # from a closing line over the whole run, which outranks the running values
+
+
+class PrintedMetrics:
+    def __init__(self, metric: Metric) -> None:
+        self._metric, self._figures = metric, PrintedFigures(metric)
+        self._moment = 0
+        self._score: Score | None = None
+
+    def read(self, text: str, moment: int = 0) -> Iterator[Reading]:
+        self._moment = moment
+        return map(self._reading, self._figures.read(text))
+
+    def finish(self) -> Iterator[Reading]:
+        return map(self._reading, self._figures.rest())
+
+    def score(self) -> Score | None:
+        return self._score
+
+    def doubts(self) -> list[Doubt]:
+        return []
+
+    def _reading(self, figures: Figures) -> Reading:
+        name = self._metric.name
+        step, epoch = (None if it == name else figures.pop(it, None) for it in ("step", "epoch"))
+        if name in figures:
+            value = self._metric.summarize(self._score and self._score.value, figures[name])
+            if value is None or value == figures[name]:
+                self._score = Score(figures[name], "", self._moment, is_summary=False)
+        return Reading(figures, int(step) if step and 0 <= step < 2**62 else None, epoch, epoch, None, self._moment)
+
+
 def numbers_in(record: Mapping[str, object], above: str = "") -> Iterator[tuple[str, float]]:
     for key, value in record.items():
         if isinstance(value, Mapping) and len(above) < 100:
