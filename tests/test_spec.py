@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from support import write
 from sweepd import SpecError, SweepSpec
+from sweepd.spec.advice import looks_like_loss
 from sweepd.spec.load import load_sweep
 
 HEAD = "run: train.py:train\nparameters:\n"
@@ -364,3 +365,52 @@ def test_a_decimal_comma_is_named(load, written):
 def test_commas_and_quotes_that_are_meant_stay(load):
     parameters = load(HEAD + '  x: [1,2,32]\n  y: "\u201cq\u201d\u00a00,1"\n  z: [64,128, 256]').spec.parameters
     assert (parameters["x"].values, parameters["y"].value) == ([1, 2, 32], "\u201cq\u201d\u00a00,1")
+
+
+SCRIPT = "command: python main.py {args}\nparameters: {lr: [1, 2]}\nbudget: 2\n"
+
+
+def test_a_command_and_its_data_are_found_from_cwd(load, tmp_path):
+    project = write(tmp_path / "project", {"mnist/main.py": "", "mnist/data/x": "", "datasets/y": ""})
+
+    loaded = load(SCRIPT + "cwd: ./mnist/")
+    named = load(SCRIPT + f"cwd: mnist\ndata: {{images: {tmp_path}}}").spec
+
+    assert (loaded.spec.cwd, loaded.spec.source, loaded.warnings) == ("mnist", "mnist/main.py", [])
+    assert loaded.spec.data == {name: str(project / name) for name in ("datasets", "mnist/data")}
+    assert "mnist/data/x" not in loaded.shipment.files
+    assert named.data == {"mnist/images": str(tmp_path)} == load_sweep(named, home=tmp_path / "home").spec.data
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (SCRIPT + "cwd: /srv", "cwd: expected a folder inside `code`"),
+        (SCRIPT + "cwd: a/../..", "cwd: expected a folder inside `code`"),
+        (SCRIPT + "cwd: nowhere", "cwd: there is no folder `nowhere`"),
+        (SCRIPT + "cwd: a\ncode: null", "cwd: this is a folder of `code`, and none is shipped"),
+        (MINIMAL + "cwd: .", "cwd: only a `command` takes this"),
+        (SCRIPT + "hook: never", "hook: expected a boolean"),
+        (SCRIPT + "timeout: 10m", "timeout: unknown key; `resources: {time: 10m}` limits each trial"),
+        (SCRIPT + "resources: {timeout: 10m}", "resources.timeout: unknown key; did you mean `time`?"),
+        (SCRIPT + "resources: {time: 0}", "resources.time: expected a time"),
+    ],
+)
+def test_a_wrong_folder_hook_or_time_limit_is_refused(load, text, message):
+    with pytest.raises(SpecError) as refusal:
+        load(text)
+    assert message in str(refusal.value)
+
+
+def test_the_hook_and_the_time_limit_are_stored(load):
+    stored = SweepSpec.model_validate(load(SCRIPT + "hook: false\nresources: {time: 2m}").spec.stored())
+    assert (stored.hook, stored.resources.time) == (False, 120)
+
+
+def test_only_a_loss_or_an_error_is_minimised_without_a_warning(load):
+    losses = "val_loss Loss/test valLoss eval/wer top1_err val_RMSE mlogloss ppl negative_log_likelihood valmse FID"
+    others = "val_acc@1 mIoU top1 mAP50-95 score rougeL r2 return neg_mean_squared_error glossary_hits log_likelihood"
+
+    assert [name for name in (losses + " " + others).split() if looks_like_loss(name)] == losses.split()
+    assert "`mIoU` will be minimised" in load(MINIMAL + "budget: 2\nmetric: mIoU").warnings[0]
+    assert not load(MINIMAL + "budget: 2\nmetric: {name: mIoU, goal: minimize}").warnings

@@ -16,12 +16,26 @@ from sweepd.spec.parameters import Choice, Constant, Parameter, Range
 from sweepd.text import brief, counted, did_you_mean
 
 HIGHER_IS_BETTER = re.compile(r"(^|[_/ -])(acc|accuracy|f1|auc|auroc|bleu|iou|dice|reward|psnr)\d*($|[_/ -])", re.I)
+_WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+")  # of `val/mIoU`, `valLoss` or `top1_err`
+_LOSS = re.compile(
+    r".*(loss|losses|error|errors|perplexity)|(val|valid|test|train|eval|dev)?"
+    r"(err|ppl|nll|ce|bce|xent|kl|kld|(r|n|nr)?ms(l?e)?|mae|s?mape|mase|wer|cer|ter|eer|bpc|bpb|bpd|fid|lpips|ece|crps)"
+    r"|(cross)?entropy|cost|regret|brier|divergence|residual|distance|latency"
+)
+_GAIN = re.compile(r"neg|negative|minus|inv|inverse|reduction|improvement|gain|acc|accuracy")
 _LOOKS_NUMERIC = re.compile(r"[-+]?\d*[.,]?\d+(e[-+]?\d+)?", re.I)
 _LOOKS_LIKE_A_SPACE = re.compile(r"[\w.]*\([-\d.].*,.*\)|[-\d.e]+(, +[-\d.e]+)+")  # uniform(0, 1) or 16, 32
 
 
+def looks_like_loss(name: str) -> bool:
+    """Whether a metric's name says that lower is better. `neg_mean_squared_error` does not."""
+    words = " ".join(_WORD.findall(name)).lower()
+    words = re.sub(r"neg(ative)? log (likelihood|lik|prob)", "nll", words)
+    return any(map(_LOSS.fullmatch, words.split())) and not any(map(_GAIN.fullmatch, words.split()))
+
+
 def doubts(spec: SweepSpec) -> Iterator[Mistake]:
-    if "goal" not in spec.metric.model_fields_set and HIGHER_IS_BETTER.search(spec.metric.name):
+    if "goal" not in spec.metric.model_fields_set and not looks_like_loss(spec.metric.name):
         fix = f"{{name: {spec.metric.name}, goal: maximize}}"
         yield Mistake(("metric",), f"`{spec.metric.name}` will be minimised; if higher is better, write `{fix}`.")
     for name, parameter in spec.parameters.items():

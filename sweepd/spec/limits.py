@@ -1,4 +1,4 @@
-"""The sweep's keys that bound a trial: its memory, its silences and its checkpoints."""
+"""The sweep's keys that bound a trial: its memory, its time, its silences and its checkpoints."""
 
 import math
 import re
@@ -11,6 +11,7 @@ from sweepd.spec.mistakes import Section, got
 from sweepd.spec.values import WHOLE
 
 MAX_CHECKPOINT_BYTES = 200 * 10**9
+TIME_LIMITS = ("timeout", "time_limit", "max_time", "walltime")  # what other tools call `resources.time`
 
 _AMOUNT = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*([a-z]*)\s*", re.ASCII | re.IGNORECASE)
 _SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3_600, "d": 86_400}
@@ -59,10 +60,12 @@ StallTimeout = Annotated[float | Literal["auto"] | None, _WRITTEN_TIME]
 
 class Resources(Section):
     example = "{gpus: 2, host_memory: 16GB}"
+    hints = dict.fromkeys(TIME_LIMITS, "did you mean `time`?")
 
     gpus: Annotated[int, Field(strict=True, ge=0, le=64), WHOLE] | None = None  # by default one, if the worker has one
     processes: Annotated[int, Field(strict=True, ge=1, le=256), WHOLE] | None = None
     host_memory: Annotated[int, BeforeValidator(_memory, json_schema_input_type=int | str)] | None = None
+    time: Span | None = Field(None, exclude_if=lambda time: time is None)  # then it is stopped, and its value stands
 
 
 class Checkpoints(Section):

@@ -40,6 +40,7 @@ def load_sweep(source: Source, *, home: Path, real_wandb: bool = False) -> Loade
 
     folder = (document.path.parent if document.path else Path()).resolve()
     code = _code_folder(document, written, folder)
+    _require_cwd(document, written, code)
     run_file = _run_file(document, written, folder, code)
     data = _data_links(written, folder, code)
     shipment = _shipment(document, code, [home, *(code / link for link in data)]) if code else None
@@ -95,13 +96,24 @@ def _code_folder(document: Document, spec: SweepSpec, folder: Path) -> Path | No
         top = source.partition(".")[0]
         local = [source] if spec.command or source.endswith(".py") else [f"{top}.py", top]
         is_here = source and not Path(source).is_absolute() and any(os.path.lexists(folder / name) for name in local)
-        return folder if document.path or is_here else None
+        return folder if document.path or is_here or spec.cwd else None
     if spec.code is None or ARCHIVE_ID.fullmatch(spec.code):
         return None
     code = (folder / Path(spec.code).expanduser()).resolve()
     if not code.is_dir():
         raise document.error(Mistake(("code",), f"expected a folder, but there is none at {code}."))
     return code
+
+
+def _require_cwd(document: Document, spec: SweepSpec, code: Path | None) -> None:
+    if spec.cwd and code is None and spec.code is None:
+        raise document.error(
+            Mistake(("cwd",), "this is a folder of `code`, and none is shipped; remove one of the two.")
+        )
+    if spec.cwd and code and not os.path.isdir(code / spec.cwd):  # noqa: PTH112
+        folders = [str(it.relative_to(code)) for it in code.glob("*/")]
+        fix = did_you_mean(spec.cwd, folders)
+        raise document.error(Mistake(("cwd",), f"there is no folder `{spec.cwd}` in {code}{fix}"))
 
 
 def _run_file(document: Document, spec: SweepSpec, folder: Path, code: Path | None) -> Path | None:
@@ -129,15 +141,19 @@ def _as_shipped(document: Document, run_file: Path, shipment: Shipment | None) -
 
 
 def _data_links(spec: SweepSpec, folder: Path, code: Path | None) -> dict[str, str]:
-    written = spec.data
+    """{the link's place, relative to the code: its target}"""
+    written, root, cwd = spec.data, code or folder, Path(spec.cwd or "")
     if "data" not in spec.model_fields_set:
-        written = {name: name for name in DEFAULT_DATA if (folder / name).is_dir()}
+        usual = [base / name for base in ([folder, root / cwd] if spec.cwd else [folder]) for name in DEFAULT_DATA]
+        written = {name: name for name in (os.path.relpath(path, folder) for path in usual if path.is_dir())}
     links = {}
     for link, path in written.items():
         target = Path(os.path.normpath(folder / Path(path).expanduser()))
         # Linked where it stands in relation to the code, so that the code's relative paths still work.
-        in_place = link == path or (code and link == target.name and target.is_relative_to(code))
-        links[Path(os.path.relpath(target, code or folder)).as_posix() if in_place else link] = str(target)
+        place = Path(os.path.relpath(target, root)).as_posix()
+        if link not in (path, place) and not (code and link == target.name and target.is_relative_to(code)):
+            place = link if Path(link).is_relative_to(cwd) else os.path.normpath(cwd / link)
+        links[place] = str(target)
     return links
 
 

@@ -81,6 +81,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     example: ClassVar[str]
+    hints: ClassVar[Mapping[str, str]] = {}  # for keys that people try, and that belong elsewhere
 
     @model_validator(mode="before")
     @classmethod
@@ -109,6 +110,8 @@ class Section(BaseModel):
         for key in [key for key in mapping if key not in known][:20]:
             if ":" in str(key):
                 messages[(str(key),)] = "unknown key; put a space after the colon."
+            elif key in cls.hints:
+                messages[(str(key),)] = f"unknown key; {cls.hints[key]}"
             elif match := nearest(SYNONYMS.get(key, key), known):
                 messages[(str(key),)] = f"unknown key; did you mean `{match}`?"
             else:

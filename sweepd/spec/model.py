@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, field_validator, model_validator
 
 from sweepd.spec.command import Command, script_of, unknown_placeholder
 from sweepd.spec.judging import Metric, Pruner
-from sweepd.spec.limits import Checkpoints, Resources, Span, StallTimeout
+from sweepd.spec.limits import TIME_LIMITS, Checkpoints, Resources, Span, StallTimeout
 from sweepd.spec.mistakes import Section, got, mistakes_at, one_of
 from sweepd.spec.parameters import Parameter, flattened
 from sweepd.spec.space import Space
@@ -44,6 +44,16 @@ def _loadable(entry: str) -> str:
     return entry
 
 
+def _inside_code(folder: str) -> str:
+    normal = os.path.normpath(folder)
+    if normal.startswith(("/", "~")) or normal.partition("/")[0] == "..":
+        raise ValueError(
+            f"expected a folder inside `code`, relative to it, {got(folder)}; `code` may name a wider one."
+        )
+    return normal
+
+
+_TIME_HINT = "`resources: {time: 10m}` limits each trial, and `budget: {time: 2h}` the whole sweep."
 ONE_OR_MORE = BeforeValidator(lambda written: [written] if isinstance(written, str | Mapping) else written or [])
 Search = Literal["auto", "grid", "random", "sobol", "tpe", "gp"]
 
@@ -52,6 +62,7 @@ class Budget(Section):
     """Whichever is reached first ends the sweep."""
 
     example = "{trials: 60}"
+    hints = dict.fromkeys(TIME_LIMITS, _TIME_HINT)
 
     trials: Annotated[int, Field(strict=True, ge=1, le=MAX_TRIALS), WHOLE] | None = None
     full_trainings: Annotated[float, Field(strict=True, gt=0, le=MAX_TRIALS)] | None = None
@@ -81,10 +92,15 @@ class SweepSpec(Section):
     """A sweep: the same keys as the sweep file, with the same short forms."""
 
     example = "{run: train.py:train, parameters: {lr: [0.1, 0.01]}}"
+    hints = dict.fromkeys(("time", *TIME_LIMITS), _TIME_HINT) | dict.fromkeys(
+        ("workdir", "working_dir", "chdir"), "did you mean `cwd`?"
+    )
 
     name: Name = "sweep"
     run: Text | None = None
     command: Command | None = None
+    cwd: Annotated[Text, AfterValidator(_inside_code)] | None = Field(None, exclude_if=lambda cwd: cwd is None)
+    hook: StrictBool = Field(True, exclude_if=lambda hook: hook is True)
     metric: Metric = Metric()
     parameters: dict[Name, Parameter]
     constraints: Annotated[list[Rule], Field(max_length=100), ONE_OR_MORE] = Field(default_factory=list)
@@ -119,6 +135,8 @@ class SweepSpec(Section):
             raise mistakes_at({("command",): "a sweep has `run` or `command`; remove one."})
         if mapping.get("command") is not None and mapping.get("preload"):
             raise mistakes_at({("preload",): "a `command` starts afresh for each trial; remove this, or use `run`."})
+        if mapping.get("run") is not None and mapping.get("cwd") is not None:
+            raise mistakes_at({("cwd",): "only a `command` takes this; a function starts in `code`."})
         if mapping.get("wandb") and mapping.get("preload"):
             raise mistakes_at({("preload",): "preloaded code would import the real `wandb`; remove this, or `wandb`."})
         return mapping
@@ -205,8 +223,11 @@ class SweepSpec(Section):
 
     @property
     def source(self) -> str | None:
-        """The file or the module that its trials start in, where that can be told."""
-        return self.run.rpartition(":")[0] if self.run else script_of(self.command or [])
+        """The file or the module that its trials start in, where that can be told. A file is relative to `code`."""
+        if self.run:
+            return self.run.rpartition(":")[0]
+        script = script_of(self.command or [])
+        return os.path.normpath(PurePosixPath(self.cwd, script)) if script and self.cwd else script
 
     @property
     def grid_size(self) -> int | None:
@@ -235,6 +256,6 @@ class SweepSpec(Section):
         return self.model_copy(update={"env": dict.fromkeys(self.env, hidden), "webhook": webhook})
 
     def stored(self) -> dict[str, Any]:
-        """The explicit form, which leaves nothing to a default."""
+        """The explicit form, which leaves no choice to a default that could change."""
         budget = self.budget.model_dump(exclude_none=True) or {"trials": self.max_trials}
         return {**self.model_dump(mode="json"), "budget": budget}
