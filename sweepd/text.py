@@ -7,6 +7,13 @@ from collections.abc import Iterable, Mapping
 
 BYTE_UNITS = ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"]
 
+_SOURCE_LINE = r"[\w./<>-]+\.py:\d+"
+# A source line, an exit status and a name such as `conv2d` tell bugs apart; other numbers do not.
+_NUMBER = re.compile(
+    rf"(?P<identifying>{_SOURCE_LINE}|\b(?:status|signal) \d+|\b[^\W\d]\w*)|0x[\da-f]+|\d[\d.,]*(?:e[+-]?\d+|x\d+)*"
+)
+_IDENTIFYING_EVIDENCE = ("cause", "operation", "module", "field", "memory", "during")
+
 
 def nearest(word: object, candidates: Iterable[str]) -> str | None:
     """The candidate that `word` is most likely a misspelling of."""
@@ -41,16 +48,21 @@ def brief(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=repr)
 
 
-def without_numbers(reason: str | None) -> str:
-    """What trials that died alike have in common."""
-    return re.sub(r"-?\d[\d.,e+-]*", "", reason or "")
+def signature(reason: str | None) -> str:
+    """What the reasons of one bug have in common. Sizes, steps and the length of a list vary with the trial."""
+    masked = _NUMBER.sub(lambda found: found["identifying"] or " ", reason or "")
+    masked = re.sub(r"\S*…", "", masked)  # a word that was cut short
+    return " ".join(dict.fromkeys(re.findall(r"\w+", masked)))
 
 
 def cause_of(state: str, diagnosis: Mapping[str, object] | None, reason: str | None) -> str | None:
     """What to group a death by; None for a trial that has not died."""
     if state in ("completed", "pruned", "cancelled", "queued", "running", "paused"):
         return None
-    return str((diagnosis or {}).get("cause") or without_numbers(reason))
+    if not (diagnosis and diagnosis.get("cause")):
+        return signature(reason)
+    marks = [str(diagnosis[key]) for key in _IDENTIFYING_EVIDENCE if diagnosis.get(key)]
+    return signature(" ".join([*marks, *re.findall(_SOURCE_LINE, reason or "")]))
 
 
 def duration(seconds: float) -> str:

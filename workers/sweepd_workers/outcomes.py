@@ -1,25 +1,28 @@
 """Names the way a trial ended, and says in one sentence what to try."""
 
 import math
-import os
 import re
+import reprlib
 import signal
-import traceback
 from collections.abc import Collection
-from pathlib import Path
 
 from sweepd.errors import SweepdError, TrainingError, causes
 from sweepd.faults import known_fault
 from sweepd.findings import Diagnosis
 from sweepd.memory import Circumstances, MemoryLog, diagnose_shortage, shortage_in, shortage_in_text
 from sweepd.protocol import Outcome
-from sweepd.shipping import is_secret
 from sweepd.text import shortened
 from sweepd_workers.channel import Task
+from sweepd_workers.missing_files import missing_file_advice, missing_module_advice
+from sweepd_workers.tracebacks import Raised, frames_at_crash, message_of, one_line, place
 
 # What `multiprocessing` prints as a child dies: its name, then a traceback, whose last line is not indented.
 _CHILD_ERROR = re.compile(r"^Process \S+:\nTraceback .*\n(?: .*\n)*(.*)", re.MULTILINE)
 _NOT_FOUND = re.compile(r"not found|no such|not exist|no module|find any|cannot find|can't find", re.IGNORECASE)
+_FLOAT_OVERFLOW = re.compile(r"math range error|result (out of range|too large)", re.IGNORECASE)
+_LOSS_WORDS = re.compile(r"loss|ppl(?![a-z])|perplex|nll|entropy|xent", re.IGNORECASE)
+_MISSING_FILE_ERRORS = ("FileNotFoundError", "PermissionError", "NotADirectoryError", "OSError")
+_IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError")
 LOST_PEER = "lost_peer"
 LOST_PEER_SIGNS = re.compile(r"Connection (closed|reset) by peer|Socket closed|ncclRemoteError|gloo/transport/")
 _SIGNAL_ADVICE: dict[int, str] = {
@@ -31,12 +34,15 @@ _SIGNAL_ADVICE: dict[int, str] = {
 
 
 def outcome_of_return(returned: object, unread: Collection[str]) -> Outcome:
-    """A number that the function returns is the trial's value; anything else is ignored."""
+    """A number that the function returns is the trial's value. For anything else, `reason` says why it is not."""
     item = getattr(returned, "item", None)
     if callable(item) and math.prod(getattr(returned, "shape", (0,))) == 1:
         returned = item()
     value = float(returned) if isinstance(returned, int | float) and not isinstance(returned, bool) else None
-    return Outcome(state="completed", value=value, unread=sorted(unread))
+    reason = None
+    if value is None and returned is not None:
+        reason = f"It returned {_shown(returned)}, and only a single number counts as a trial's value."
+    return Outcome(state="completed", value=value, reason=reason, unread=sorted(unread))
 
 
 def outcome_of_exit(exit_code: int | None) -> Outcome:
@@ -56,28 +62,47 @@ def outcome_of_exit(exit_code: int | None) -> Outcome:
     return Outcome(state="crashed", reason=f"Killed by {name} ({signal.strsignal(number)}); {advice}.")
 
 
+def with_crash_site(outcome: Outcome, output: str, task: Task) -> Outcome:
+    """Adds the user's line to the reason for a crash, from the stack that the dying process printed."""
+    if outcome.state != "crashed" or outcome.diagnosis or not outcome.reason:
+        return outcome
+    finding, separator, advice = outcome.reason.partition("; ")
+    return outcome.model_copy(update={"reason": f"{finding}{place(frames_at_crash(output), task)}{separator}{advice}"})
+
+
 def outcome_of_error(error: BaseException, task: Task | None, memory: MemoryLog) -> Outcome:
     if isinstance(error, TrainingError) and error.state in ("nan", "diverged", "oom", "crashed"):
         diagnosis = error.diagnosis if isinstance(error.diagnosis, dict) else None
         return Outcome.model_validate(
-            {"state": error.state, "reason": _line(error, 1_500), "diagnosis": diagnosis or None}
+            {"state": error.state, "reason": one_line(message_of(error), 1_500), "diagnosis": diagnosis or None}
         )
     if shortage := shortage_in(error):
         return diagnosed("oom", diagnose_shortage(shortage, memory))
     if fault := known_fault(error):
         return diagnosed(*fault)
-    if task and task.assignment.processes > 1 and any(LOST_PEER_SIGNS.search(_text(each)) for each in causes(error)):
-        finding = f"A rank was left waiting{_place(error, task)} for another, which had returned"
+    raised, messages = Raised.of(error), " ".join(message_of(cause)[:2000] for cause in causes(error))
+    if task and task.assignment.processes > 1 and LOST_PEER_SIGNS.search(messages):
+        finding = f"A rank was left waiting{place(raised.frames, task)} for another, which had returned"
         return diagnosed("failed", Diagnosis(LOST_PEER, finding, "have all ranks make the same steps and collectives"))
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         return _exited_with(error.code)
     if isinstance(error, SweepdError):
-        return Outcome(state="failed", reason=with_short_paths(_line(error), task))
-    text = with_short_paths(_line(error), task).rstrip(".")
-    what = f"{type(error).__name__}{_place(error, task)}: {text}".removesuffix(": ")
-    return Outcome(
-        state="failed", reason=what if task is None or what.endswith("?") else f"{what}; {advice_for(error, task)}."
-    )
+        return Outcome(state="failed", reason=one_line(with_short_paths(message_of(error), task)))
+    return outcome_of_raised(raised, task, messages)
+
+
+def outcome_of_raised(raised: Raised, task: Task | None, causes_text: str = "") -> Outcome:
+    """For an error of the user's code, be it a function or a script."""
+    what = raised.describe(task)
+    if _is_overflow(raised) and any(_LOSS_WORDS.search(each.function + each.source) for each in raised.frames[-2:]):
+        finding = f"The loss grew too large to exponentiate ({what})"
+        advice = "try a lower learning rate, a warm-up or gradient clipping"
+        return diagnosed("diverged", Diagnosis("loss_overflow", finding, advice))
+    if task is None or what.endswith("?"):
+        return Outcome(state="failed", reason=what)
+    at_setup = raised.kind in (*_IMPORT_ERRORS, "FileNotFoundError", "PermissionError", "SyntaxError")
+    reason = f"{what}; {_advice(raised, f'{raised.message[:2000]} {causes_text}', task)}."
+    return Outcome(state="failed", reason=shortened(reason, 2_000), at_setup=at_setup)
 
 
 def outcome_of_child(output: str) -> Outcome | None:
@@ -101,65 +126,26 @@ def _exited_with(status: int) -> Outcome:
     return Outcome(state="failed", reason=f"It exited with status {status}; read its log.")
 
 
-def _text(error: BaseException) -> str:
-    try:
-        return str(error.args[0]) if isinstance(error, KeyError) and " " in str(error) else str(error)
-    except Exception:  # the user's own `__str__`
-        return ""
+def _shown(returned: object) -> str:
+    if hasattr(returned, "shape"):
+        return f"a `{type(returned).__name__}` of shape {reprlib.repr(returned.shape)}"
+    is_plain = isinstance(returned, tuple | list | dict | str | bool)
+    return f"`{one_line(reprlib.repr(returned), 200)}`" if is_plain else f"a `{type(returned).__name__}`"
 
 
-def _line(error: BaseException, width: int = 400) -> str:
-    return shortened(_text(error).strip().partition("\n")[0], width)
+def _is_overflow(raised: Raised) -> bool:
+    return raised.kind == "OverflowError" and _FLOAT_OVERFLOW.search(raised.message) is not None
 
 
-def _place(error: BaseException, task: Task | None) -> str:
-    """The innermost line of the user's own code."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if (name := with_short_paths(frame.filename, task)) != frame.filename:
-            return f" at {name}:{frame.lineno}"
-    return ""
-
-
-def advice_for(error: BaseException, task: Task) -> str:
-    text = " ".join(_text(cause)[:2000] for cause in causes(error))
-    lacks_something = isinstance(error, OSError | ImportError) or _NOT_FOUND.search(text)
-    if lacks_something and (advice := _missing_path_advice(error, text, task)):
+def _advice(raised: Raised, text: str, task: Task) -> str:
+    is_import = raised.kind in _IMPORT_ERRORS
+    lacks_something = is_import or raised.kind in _MISSING_FILE_ERRORS or _NOT_FOUND.search(text)
+    if lacks_something and (advice := missing_file_advice(text, task, is_import=is_import)):
         return advice
-    if isinstance(error, IndexError) and re.search("Target .* is out of bounds|index out of range in self", text):
+    if raised.kind == "ModuleNotFoundError":
+        return missing_module_advice(raised.frames, task)
+    if raised.kind == "IndexError" and re.search("Target .* is out of bounds|index out of range in self", text):
         return "check the labels against the number of classes, and the token ids against the embedding's size"
-    if isinstance(error, ModuleNotFoundError):
-        return "install it in the worker's Python environment"
+    if _is_overflow(raised):
+        return "if that number is a loss, the training diverged, so try a lower learning rate"
     return "see the traceback in its output"
-
-
-def _missing_path_advice(error: BaseException, text: str, task: Task) -> str | None:
-    data = task.assignment.data
-    for link, target in data.items():
-        if _mentions(text, link) and not Path(target).exists():
-            return f"this worker has no {target}, so copy or mount the data there"
-    for path in task.left_out:
-        name = path.rstrip("/")
-        if _mentions(text, name) or (isinstance(error, ImportError) and _mentions(text, _as_module(name))):
-            if is_secret(Path(name).name):
-                return f"`{name}` is never shipped, so set its variables under `env`"
-            if isinstance(error, ImportError) or not path.endswith("/"):
-                return f"`{name}` is ignored and was not shipped, so add the line `!/{path}` to .sweepdignore"
-            return f"`{name}` is ignored and was not shipped, so {_add_to_data(data, name)}"
-    if isinstance(error, FileNotFoundError) and isinstance(error.filename, str | os.PathLike):
-        parts = Path(error.filename).parts
-        if parts[:1] == ("..",) and not any(Path(error.filename).is_relative_to(link) for link in data):
-            outside = Path(*parts[: parts.count("..") + 1])
-            return f"it lies outside the code folder, so {_add_to_data(data, str(outside))}"
-    return None
-
-
-def _add_to_data(data: Collection[str], path: str) -> str:
-    return f"add `{path}` to `data` in the sweep file" if data else f"add `data: [{path}]` to the sweep file"
-
-
-def _as_module(path: str) -> str:
-    return path.removesuffix(".py").replace("/", ".")
-
-
-def _mentions(text: str, path: str) -> bool:
-    return re.search(rf"(?<![\w.-]){re.escape(path)}(?![\w-])", text) is not None

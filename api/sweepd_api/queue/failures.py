@@ -1,7 +1,7 @@
 """Keeps failures that are not the parameters' fault from spending the budget: a broken worker's, or broken code's."""
 
 from sweepd.protocol import Outcome
-from sweepd.text import without_numbers
+from sweepd.text import signature
 from sweepd_api.queue import presence
 from sweepd_api.queue.transitions import requeue
 from sweepd_api.store import AttemptRow, SweepRow, Transaction, TrialRow
@@ -68,4 +68,4 @@ def _finalists(tx: Transaction, sweep: SweepRow, trial: TrialRow) -> str | None:
 
 
 def _is_like(reason: str | None, other: str | None) -> bool:
-    return without_numbers(reason) == without_numbers(other)
+    return signature(reason) == signature(other)

@@ -18,7 +18,7 @@ from sweepd_workers.delivery.uplink import Uplink
 from sweepd_workers.following.host_memory import MemoryGuard
 from sweepd_workers.following.running_trial import RunningTrial
 from sweepd_workers.following.stalls import StallWatch
-from sweepd_workers.outcomes import diagnosed, outcome_of_child, outcome_of_exit
+from sweepd_workers.outcomes import diagnosed, outcome_of_child, outcome_of_exit, with_crash_site
 from sweepd_workers.printout import Printout
 
 log = logging.getLogger(__name__)
@@ -85,6 +85,7 @@ class Relay:
             has_no_value = ending.state == "completed" and ending.value is None and not self._has_metric
             if ending.state == "failed" or has_no_value:
                 return outcome_of_child(self._output.recent) or ending
+            return with_crash_site(ending, self._output.recent, self._task)
         return ending
 
     def _answer(self, question: int) -> None:

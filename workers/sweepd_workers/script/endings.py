@@ -1,63 +1,92 @@
 """Names the way a script ended, from its exit status and the last that it printed."""
 
-import builtins
 import re
 import signal
 
 from sweepd.faults import known_fault
 from sweepd.memory import MemoryLog, diagnose_shortage, shortage_in_text
 from sweepd.protocol import Outcome
-from sweepd.text import shortened
 from sweepd_workers.channel import Task
-from sweepd_workers.outcomes import LOST_PEER_SIGNS, advice_for, diagnosed, outcome_of_exit, with_short_paths
+from sweepd_workers.outcomes import LOST_PEER_SIGNS, diagnosed, outcome_of_exit, outcome_of_raised
+from sweepd_workers.tracebacks import Raised, one_line
 
 LAST_WORDS = 2_000  # characters
 
 _RANK = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)
-_TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n((?>(?: .*\n)*))([\w.]+):? ?(.*)")
 _KILLED_RANK = re.compile(r"Root Cause.*?exitcode *: (-\d+)", re.DOTALL)  # as torchrun tells it
-_FRAME = re.compile(r'^  File "(.+)", line (\d+)', re.MULTILINE)
-_REFUSED_ARGUMENTS = re.compile(r"^\S.*: error: (.+)|^(Could not override .+|Error parsing override .+)", re.MULTILINE)
 _THROUGH_A_SHELL = {128 + number: -number for number in (signal.SIGABRT, signal.SIGBUS, signal.SIGKILL, signal.SIGSEGV)}
+_STATUSES_WITH_A_MESSAGE = (1, 126, 127)  # of `sys.exit("...")`, and of a shell that cannot run a command
+
+_REFUSAL = re.compile(r"^\S.*: error: (.+)|^Try .* for help\.\n\nError: (.+)", re.MULTILINE)  # argparse's, and Click's
+_SWITCH_GIVEN_A_VALUE = re.compile(
+    r"ignored explicit argument|does not take a value|(unrecognized|extra) arguments?:? .*(?<![=\w])(true|false)\b",
+    re.IGNORECASE,
+)
+# Hydra prints its own errors without a traceback, and ends each with the first of these.
+_HYDRA_FOOTER = "Set the environment variable HYDRA_FULL_ERROR=1"
+_HYDRA_JOB = re.compile(r"^Error executing job with overrides: .*\n", re.MULTILINE)
+_HYDRA_GRAMMAR = re.compile(r"override_grammar|^Ambiguous value for argument", re.MULTILINE)
+_HYDRA_COMPLAINT = re.compile(
+    r"^(Could not |Error (parsing|merging) |Ambiguous value |In '|Cannot find |LexerNoViableAlt"
+    r"|(mismatched|extraneous) input |no viable alternative |missing \S+ at )",
+    re.MULTILINE,
+)
 
 
 def outcome_of_script(status: int, output: str, task: Task, memory: MemoryLog, *, has_metric: bool) -> Outcome:
-    output = _RANK.sub("", re.sub(r"\x1b\[[\d;]*m", "", output))
-    errors = [found for found in _TRACEBACK.findall(output) if not found[1].endswith("ChildFailedError")]
-    if len(ranks := [found for found in errors if not LOST_PEER_SIGNS.search(found[2])]) < len(errors):
-        errors = ranks[:1]  # the others only missed the rank that died
-    frames, kind, message = errors[-1] if errors and status > 0 else ("", "", "")
-    last_words = f"{kind}: {message}" if kind else output[-LAST_WORDS:]
     if status == 0 and has_metric:
         return Outcome(state="completed")
+    output = _RANK.sub("", re.sub(r"\x1b\[[\d;]*m", "", output))
+    raised = _fatal_error(output) if status > 0 else None
+    last_words = f"{raised.kind}: {raised.message}" if raised else output[-LAST_WORDS:]
     if shortage := shortage_in_text(last_words):
         return diagnosed("oom", diagnose_shortage(shortage, memory))
     if status and (fault := known_fault(RuntimeError(last_words))):
         return diagnosed(*fault)
-    if not kind and (killed := _KILLED_RANK.findall(output)):
+    if raised:
+        return outcome_of_raised(raised, task)
+    if killed := _KILLED_RANK.findall(output):
         return outcome_of_exit(int(killed[-1]))
-    if kind:
-        return _raised(frames, kind.rpartition(".")[2], message, task)
-    if status > 0 and (refusal := _REFUSED_ARGUMENTS.search(last_words)):
-        what = shortened(refusal[1] or refusal[2], 300).rstrip(".")
-        reason = f"The script refused its arguments ({what}); check `command` and the parameters' names."
-        return Outcome(state="failed", reason=reason, at_setup=True)
+    last_words = task.shortened_paths(last_words)
+    if status > 0 and (refusal := _refused_by_hydra(last_words) or _refused_by_parser(last_words)):
+        return refusal
+    if status in _STATUSES_WITH_A_MESSAGE and (lines := last_words.strip().splitlines()):
+        reason = f'It exited with status {status} after printing "{one_line(lines[-1], 200)}"; read its log.'
+        return Outcome(state="failed", reason=reason)
     return outcome_of_exit(_THROUGH_A_SHELL.get(status, status))
 
 
-def _raised(frames: str, kind: str, message: str, task: Task) -> Outcome:
-    message = with_short_paths(message, task)
-    own = [(with_short_paths(path, task), line) for path, line in _FRAME.findall(frames)]
-    place = next((f" at {path}:{line}" for path, line in reversed(own) if not path.startswith(("/", "<"))), "")
-    error = _rebuilt(kind, message)
-    what = shortened(f"{kind}{place}: {message}", 600).rstrip(".").removesuffix(": ")
-    at_setup = isinstance(error, ImportError | FileNotFoundError | PermissionError | SyntaxError)
-    return Outcome(state="failed", reason=f"{what}; {advice_for(error, task)}.", at_setup=at_setup)
+def _fatal_error(output: str) -> Raised | None:
+    errors = [each for each in Raised.all_in(output) if each.kind != "ChildFailedError"]
+    if len(ranks := [each for each in errors if not LOST_PEER_SIGNS.search(each.message)]) < len(errors):
+        errors = ranks[:1]  # the others only missed the rank that died
+    return errors[-1] if errors else None
 
 
-def _rebuilt(kind: str, message: str) -> Exception:
-    if kind == "FileNotFoundError" and (path := re.search(r": '(.+)'$", message)):
-        return FileNotFoundError(2, "No such file or directory", path[1])
-    known = ("ModuleNotFoundError", "ImportError", "FileNotFoundError", "PermissionError", "IndexError", "SyntaxError")
-    error: Exception = (getattr(builtins, kind) if kind in known else Exception)(message)
-    return error
+def _refused_by_parser(output: str) -> Outcome | None:
+    if not (refusal := _REFUSAL.search(output)):
+        return None
+    complaint = refusal[1] or refusal[2]
+    if _SWITCH_GIVEN_A_VALUE.search(complaint):
+        return _refused(complaint, "write `{args:flags}` in `command`, which passes a switch bare or leaves it out")
+    return _refused(complaint)
+
+
+def _refused_by_hydra(output: str) -> Outcome | None:
+    output, footer, _ = output.rpartition(_HYDRA_FOOTER)
+    if not footer:
+        return None
+    if job := _HYDRA_JOB.search(output):
+        reason = f"Hydra stopped it ({one_line(output[job.end() :]).rstrip('.')}); check its configuration."
+        return Outcome(state="failed", reason=reason)
+    start = _HYDRA_COMPLAINT.search(output)
+    complaint = output[start.start() :] if start else output.strip().rpartition("\n\n")[2][-300:]
+    if _HYDRA_GRAMMAR.search(complaint):
+        advice = "write `{args:hydra}` in `command`, which quotes each value as Hydra needs"
+        return _refused(complaint.partition("\n")[0], advice)
+    return _refused(complaint)
+
+
+def _refused(complaint: str, advice: str = "check `command` and the parameters' names") -> Outcome:
+    reason = f"The script refused its arguments ({one_line(complaint, 300).rstrip('.')}); {advice}."
+    return Outcome(state="failed", reason=reason, at_setup=True)
