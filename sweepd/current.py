@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -34,8 +35,12 @@ def metric() -> str:
 
 
 def tell_runner(**news: Any) -> None:
-    """A `command`'s trial follows this file. Of several ranks, only the first is heard."""
-    if (path := os.environ.get("SWEEPD_REPORTS")) and os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
+    """Through the hook, or else a file that a `command`'s trial follows. Of several ranks, the first is heard."""
+    if hook := sys.modules.get("_sweepd_hook.channel"):
+        hook.send(**json.loads(json.dumps(news)))  # as built-in types
+    elif (path := os.environ.get("SWEEPD_REPORTS")) and os.environ.get(
+        "RANK", os.environ.get("LOCAL_RANK", "0")
+    ) == "0":
         with open(path, "ab", buffering=0) as file:  # noqa: PTH123
             file.write(json.dumps(news).encode() + b"\n")
 

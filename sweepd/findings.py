@@ -13,6 +13,8 @@ from sweepd.text import shortened, storable
 
 MAX_LAYERS = 1_000
 MAX_NOTES = 50
+DOUBTFUL_SCORE = "doubtful_score"  # the kinds of note that a winner is never shown without
+WEIGHTS_MOMENT = "weights_moment"
 _MAX_ITEMS = 50
 _MAX_DEPTH = 4
 

@@ -1,6 +1,7 @@
 """What `fit` and `steps` need in order to be saved and carried on."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 
@@ -22,3 +23,19 @@ class Saver(Protocol):
         """Raises `TrialStopped` afterwards if the worker is stopping."""
 
     def turn_off(self, why: str) -> None: ...
+
+
+def pack_folder(folder: Path) -> dict[str, Any]:
+    """Its files as tensors, which `torch.save` writes without a copy in memory."""
+    import torch
+
+    return {
+        str(path.relative_to(folder)): torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8)
+        for path in filter(Path.is_file, sorted(folder.rglob("*")))
+    }
+
+
+def unpack_folder(files: Mapping[str, Any], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        content.numpy().tofile(folder / name)

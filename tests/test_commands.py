@@ -18,7 +18,7 @@ from sweepd_api import sweeps, webhooks
 from sweepd_api.queue import steering
 from sweepd_api.store import Store
 from sweepd_workers.channel import Task
-from sweepd_workers.script.arguments import arguments_of
+from sweepd_workers.script.arguments import command_line
 
 NASTY = "a b; $(touch no) 'c' \"d\" {lr}\n--e"
 
@@ -32,9 +32,8 @@ def sweep_of(site, folder, script, command="python train.py {args}", files=None,
 def expand(folder, command, **params):
     spec = SweepSpec(command=command, parameters={"absent": 1, **{name: {"value": it} for name, it in params.items()}})
     folders = dict.fromkeys(["working_folder", "output_folder", "final_folder", "staging"], folder)
-    return arguments_of(
-        Task(assignment=assignment(run=None, command=spec.command, params=params), left_out=[], **folders)
-    )
+    task = Task(assignment=assignment(run=None, command=spec.command, params=params), left_out=[], **folders)
+    return command_line(task).words
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Turns rows into what people read."""
 
+import re
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 
@@ -11,6 +12,9 @@ from sweepd_api.store import AttemptRow, SweepRow, Transaction, TrialRow
 from sweepd_api.timing import USUAL_FINALISTS, Cover
 
 LAST_STRETCH = 2 / 3  # of a finalist's training, after its pause
+
+_BATCH = re.compile(r"batch|accum|(?<![a-z])(m?bsz?|mb)(?![a-z])", re.IGNORECASE)
+_LENGTH = re.compile(r"epochs|(max|num|total|train)_?(steps|iter)", re.IGNORECASE)
 
 
 def sweep_info(tx: Transaction, sweep: SweepRow) -> SweepInfo:
@@ -125,7 +129,10 @@ def _warnings(tx: Transaction, sweep: SweepRow) -> Iterator[str]:
                 "`trial.params`, or use one of the names that `trial.fit` takes, such as `lr`."
             )
     shortest, longest = tx.trials.length_range(sweep.id)
-    if shortest != longest and sweep.spec.pruner != "none":
+    swept = [name for name, parameter in sweep.spec.parameters.items() if not isinstance(parameter, Constant)]
+    # The same data makes fewer steps in larger batches, and trials with a time limit get as far as they can.
+    is_expected = sweep.spec.resources.time or (any(map(_BATCH.search, swept)) and not any(map(_LENGTH.search, swept)))
+    if shortest != longest and sweep.spec.pruner != "none" and not is_expected:
         yield (
             f"Trials differ in length (from {shortest:,.0f} to {longest:,.0f}), so pruning compares them after "
             "unequal training; give them one length, or set `pruner: none`."

@@ -187,17 +187,17 @@ def best(
     if download:
         folder = folder or Path(f"{found.id}-trial-{result.number}")
         fetched = [str(path.relative_to(folder.expanduser())) for path in result.download(folder)]
-        nothing = (
-            "Nothing was stored: weights come from `trial.fit` or `trial.steps(keep=...)`, and files from `trial.dir`."
-        )
-        print(
-            printable(f"Downloaded to {folder}: {shortened(', '.join(fetched), 300)}" if fetched else nothing),
-            file=sys.stderr,
-        )
+        what = f"Downloaded to {folder}: {shortened(', '.join(fetched), 300)}" if fetched else "Nothing was stored."
+        print(printable(what), file=sys.stderr)
+    stored = result._stored()
+    weights = views.weights_origin(found._info, result, stored) if download or stored.weights else None
     if as_json:
         print_json(views.plain(result))
+        if download:
+            print(printable(weights or ""), file=sys.stderr)
     else:
-        views.console().print(views.best(found._info, result, client._settings.trial_folder(found.id, result.number)))
+        folder = client._settings.trial_folder(found.id, result.number)
+        views.console().print(views.best(found._info, result, folder, weights))
 
 
 def logs(

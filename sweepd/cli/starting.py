@@ -1,6 +1,5 @@
 """The commands that help to write a sweep file."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -19,7 +18,7 @@ def init(
     script: Annotated[Path | None, typer.Argument(metavar="[SCRIPT]", help="By default, train.py or main.py.")] = None,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A new file.")] = Path("sweep.yaml"),
 ) -> None:
-    """Write a commented sweep file for a script, from its argparse flags. The script is not run."""
+    """Write a commented sweep file for a script, from its source and its flags. It is run only with `--help`."""
     from sweepd.scripts.flags import read_script
     from sweepd.scripts.starter import draft
 
@@ -28,7 +27,7 @@ def init(
     if found and source is None:
         problem = "cannot be read as Python" if found.exists() else "is not there"
         raise InputError(f"{found} {problem}; name your training script, as in `sweepd init train.py`.")
-    text = draft(Path(os.path.relpath(found or USUAL_SCRIPTS[0], output.parent)).as_posix(), source)
+    text = draft(found or Path(USUAL_SCRIPTS[0]), output.parent)
     try:
         with output.open("x", encoding="utf-8") as file:
             file.write(text.replace("run sweep.yaml", f"run {printable(output.name)}"))

@@ -1,6 +1,7 @@
 """Sweeps and trials, drawn for a terminal. Users' text goes in as `Text`, so it is never read as markup."""
 
 import json
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,7 +14,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from sweepd.protocol import SweepInfo, TrialInfo
+from sweepd.client.results import weights_name
+from sweepd.protocol import SweepInfo, TrialFiles, TrialInfo
 from sweepd.settings import Settings
 from sweepd.spec import Constant, SweepSpec
 from sweepd.spec.description import parameter_rows, search_rows
@@ -24,6 +26,9 @@ if TYPE_CHECKING:
     from sweepd.spec.load import LoadedSweep
 
 MOST_CAUSES = 6
+
+_HELD_OUT = re.compile(r"(^|[_/])(val|valid|validation|test)([_/]|$)", re.IGNORECASE)
+_SPEED = re.compile(r"time|per_second|_mib")
 
 _STYLES = {
     **dict.fromkeys(["completed", "finished"], "green"),
@@ -102,6 +107,8 @@ def reading(loaded: "LoadedSweep") -> RenderableType:
             [("wandb", "a stand-in, which needs no account" if spec.wandb == "stand-in" else "the real one")]
             * bool(spec.wandb)
         ),
+        *([("cwd", spec.cwd)] if spec.cwd else []),
+        *([("hook", "off, so only what is printed or reported is read")] * (not spec.hook)),
         ("code", code or spec.code or "none is shipped"),
         *(("data", f"{link} -> {target}") for link, target in spec.data.items()),
         ("metric", f"{spec.metric.goal} the {spec.metric.summary} {spec.metric.name}"),
@@ -113,6 +120,8 @@ def reading(loaded: "LoadedSweep") -> RenderableType:
         rows.append(
             ("each trial", " and ".join(counted(count, noun) for noun, count in needs.items() if count is not None))
         )
+    if spec.resources.time:
+        rows.append(("time", f"at most {duration(spec.resources.time)} for each trial, whose value then stands"))
     if spec.resources.host_memory:
         rows.append(("memory", f"at most {in_words(spec.resources.host_memory)} on the host"))
     return Group(line(f"Sweep {spec.name}", "bold"), _pairs(rows), search_space(spec), *warnings(loaded.warnings))
@@ -142,19 +151,41 @@ def trial_line(info: SweepInfo, trial: TrialInfo, reason: str | None) -> Text:
     return line(f"trial {trial.number}{again} {trial.state}{value} ({settings}){reason}{notes}")
 
 
-def best(info: SweepInfo, trial: TrialInfo, folder: Path) -> RenderableType:
+def best(info: SweepInfo, trial: TrialInfo, folder: Path, weights: str | None = None) -> RenderableType:
     """YAML at full precision, ready to paste. `folder` is its `trial.dir`, if it ran on this machine."""
     scores = {info.spec.metric.name: trial.value}
-    scores |= {name: value for name, value in trial.metrics.items() if name.startswith("val_") and name not in scores}
+    held_out = [name for name in trial.metrics if _HELD_OUT.search(name) and not _SPEED.search(name)]
+    for name in sorted(held_out, key=lambda name: "test" not in name.lower()):
+        scores.setdefault(name, trial.metrics[name])
     figures = ", ".join(f"{name} {brief(value)}" for name, value in list(scores.items())[:4])
     settings = as_yaml(trial.settings).splitlines()
     return Group(
         line(f"# Best: trial {trial.number}, {figures}", "bold green"),
         *([line("# It won on fresh seeds; `sweepd report` has their means.")] * _is_confirmed(info)),
         *([line(f"# Its files: {folder}", "dim")] if folder.is_dir() else []),
+        *([line(f"# {weights}")] if weights else []),
         *(line(f"# Note: {note.message}", "yellow") for note in trial.notes),
         *map(line, settings),
     )
+
+
+def weights_origin(info: SweepInfo, trial: TrialInfo, stored: TrialFiles) -> str:
+    """Which moment a trial's weights are from, or why it has none."""
+    if weights := stored.weights:
+        origin = f"`{weights_name(stored)}` is from {weights.moment}"
+        if weights.value is None:
+            return f"{origin}; sweepd cannot tell whether these weights earned the score."
+        return f"{origin}, and {'earned' if weights.value == trial.value else 'did not earn'} this score."
+    if not info.spec.checkpoints.keep:
+        why = "`checkpoints.keep` is 0"
+    elif info.spec.command:
+        why = "the script was not seen to save any"
+    else:
+        why = (
+            "they come from `trial.fit`, `trial.steps(keep=...)` or a callback, for the best `checkpoints.keep` trials"
+        )
+    files = " Its files are as it left them at its end, which may not be the moment of its score." * bool(stored.files)
+    return f"There is no `weights.pt`: {why}.{files}"
 
 
 def _is_confirmed(info: SweepInfo) -> bool:

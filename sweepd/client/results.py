@@ -16,6 +16,11 @@ from sweepd.protocol import AttemptInfo, Event, Page, TrialFiles, TrialInfo
 from sweepd.text import did_you_mean
 
 WEIGHTS_NAMES = ("weights.pt", "sweepd-weights.pt")  # the second, if the trial wrote a file with the first
+CHECKPOINT_FOLDER = "sweepd-checkpoint"
+
+
+def weights_name(stored: TrialFiles) -> str:
+    return WEIGHTS_NAMES[any(name.partition("/")[0] == WEIGHTS_NAMES[0] for name in stored.files)]
 
 
 class ResultSource(NamedTuple):
@@ -66,11 +71,15 @@ class TrialResult(TrialInfo):
         return list(self._source.connection.pages(Page[Event], f"{self._source.sweep_path}/events", trial=self.number))
 
     def download(self, folder: str | os.PathLike[str]) -> list[Path]:
-        """Fetch its `trial.dir`, and its weights if they are kept, as `weights.pt`. Overwrites nothing."""
-        stored = self._source.connection.get(TrialFiles, f"{self._path}/files")
+        """Fetch its `trial.dir`, and its weights if they are kept, as `weights.pt`. Overwrites nothing.
+
+        A framework's own checkpoint of the same moment goes to the folder `sweepd-checkpoint`.
+        """
+        stored = self._stored()
         files = dict(stored.files)
         if stored.weights:
-            files[WEIGHTS_NAMES[any(name.partition("/")[0] == WEIGHTS_NAMES[0] for name in files)]] = stored.weights
+            files[weights_name(stored)] = stored.weights
+            files |= {f"{CHECKPOINT_FOLDER}/{name}": file for name, file in stored.weights.checkpoint.items()}
         targets = {Path(folder).expanduser() / name: file for name, file in files.items()}
         try:
             for path, file in targets.items():
@@ -82,6 +91,9 @@ class TrialResult(TrialInfo):
         except OSError as error:
             raise InputError(f"Cannot write to {folder} ({error.strerror}); download to another folder.") from error
         return list(targets)
+
+    def _stored(self) -> TrialFiles:
+        return self._source.connection.get(TrialFiles, f"{self._path}/files")
 
     @property
     def _path(self) -> str:

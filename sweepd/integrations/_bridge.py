@@ -8,18 +8,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from sweepd import current
+from sweepd.hook.frameworks import Sink
+from sweepd.resuming import pack_folder, unpack_folder
 from sweepd.trial.kept import Kept
 
 
-class Bridge:
+class Bridge(Sink):
     def __init__(self) -> None:
+        super().__init__(current.tell_runner)
+        self.metric = current.metric()
         self._trial = current.trial
         self._files = _Files()
-        self._length: int | None = None
         self._last_look = 0.0  # the progress at which saving was last considered
         self._has_begun = False
 
@@ -31,38 +31,42 @@ class Bridge:
         """The framework's checkpoint, if the trial is resuming."""
         trial, is_first, self._has_begun = self._trial, not self._has_begun, True
         if trial and is_first:
+            self.keeper = trial._keeper
             parts = {"framework": self._files, "generators": Kept([]), "reporter": trial._reporter}
             if trial._saver.begin(parts if can_pause else None):  # type: ignore[arg-type]
                 return self._files.folder
         return None
 
-    def start(self, model: torch.nn.Module, length: float) -> None:
-        self._length = int(length) if 0 < length < math.inf else None
-        if self._trial:
-            reporter = self._trial._reporter
-            if self._length and reporter.length is None:
-                reporter.declare_length(self._length)
-            self._last_look = reporter.position / (self._length or math.inf)
-            self._trial._listener.model = model
-            reporter.link.announce_start()
+    def start(self, length: float) -> None:
+        if not self._trial:
+            super().start(length)
+            return
+        self.length, reporter = int(length) if 0 < length < math.inf else None, self._trial._reporter
+        if self.length and reporter.length is None:
+            reporter.declare_length(self.length)
+        self._last_look = reporter.position / (self.length or math.inf)
+        reporter.trainings += 1
+        reporter.link.announce_start()
 
-    def report(self, values: Mapping[str, Any], position: int, step: int) -> None:
-        figures = current.as_figures({name: it for name, it in values.items() if _is_number(it)}, {}, "")
-        if self._trial:
-            if self._length:
-                self._trial._reporter.position = min(position, self._length)
-            self._trial._reporter.report(figures, step)
-        elif figures:
-            current.tell_runner(values=figures, step=step, progress=self._length and [position, self._length])
+    def report(self, values: dict[str, float], position: int, step: int) -> None:
+        if not self._trial:
+            super().report(values, position, step)
+            return
+        if self.length:
+            self._trial._reporter.position = min(position, self.length)
+        self._trial._reporter.report(current.as_figures(values, {}, ""), step)
+
+    def note(self, kind: str, message: str) -> None:
+        (self._trial._reporter.note if self._trial else super().note)(kind, message)
 
     def obey_stop(self) -> None:
         if self._trial:
             self._trial.heartbeat()
 
     def is_save_due(self, position: int) -> bool:
-        if not (self._trial and self._length) or position >= self._length:
+        if not (self._trial and self.length) or position >= self.length:
             return False
-        before, self._last_look = self._last_look, position / self._length
+        before, self._last_look = self._last_look, position / self.length
         self._trial._reporter.position = position
         return self._trial._saver.is_due(at_rung=any(before < rung <= self._last_look for rung in self.rungs))
 
@@ -79,24 +83,14 @@ class _Files:
     source: Path
     folder: Path | None = None
 
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        paths = filter(Path.is_file, sorted(self.source.rglob("*")))
-        return {
-            str(path.relative_to(self.source)): torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8)
-            for path in paths
-        }
+    def state_dict(self) -> dict[str, Any]:
+        return pack_folder(self.source)
 
-    def load_state_dict(self, state: Mapping[str, torch.Tensor], /) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], /) -> None:
         self.folder = scratch_folder()
-        for name, content in state.items():
-            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            np.asarray(content).tofile(self.folder / name)
+        unpack_folder(state, self.folder)
 
 
 def scratch_folder() -> Path:
     """One that goes when the attempt ends, however it does."""
     return Path(tempfile.mkdtemp(dir=os.environ.get("SWEEPD_SCRATCH")))
-
-
-def _is_number(value: Any) -> bool:
-    return hasattr(value, "__float__") and math.prod(getattr(value, "shape", ())) == 1

@@ -2,16 +2,14 @@
 
 import importlib
 import importlib.util
-import math
 import shutil
 import sys
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sweepd import current
 from sweepd.errors import InputError
+from sweepd.hook.frameworks import LightningReporting
 from sweepd.integrations._bridge import Bridge, scratch_folder
 
 __all__ = ["SweepdCallback"]
@@ -30,18 +28,19 @@ def _callback_class() -> type:
 
 
 if TYPE_CHECKING:
-    _Callback = object
+
+    class _Callback: ...
+
 else:
     _Callback = _callback_class()
 
 
-class SweepdCallback(_Callback):
+class SweepdCallback(LightningReporting, _Callback):
     """Reports what the module logs, and lets the sweep prune the training, or pause it between epochs."""
 
     def __init__(self) -> None:
         self._bridge = Bridge()
-        self._reported: dict[str, Any] = {}
-        self._position = 0
+        super().__init__(self._bridge)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return SweepdCallback, ()
@@ -60,38 +59,25 @@ class SweepdCallback(_Callback):
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         vars(trainer._checkpoint_connector).pop("resume_start", None)
-        by_epochs = trainer.max_epochs * trainer.num_training_batches if trainer.max_epochs > 0 else math.inf
-        by_steps = trainer.max_steps * trainer.accumulate_grad_batches if trainer.max_steps > 0 else math.inf
-        self._bridge.start(module, min(by_epochs, by_steps))
+        super().on_train_start(trainer, module)
+        # Plateau schedulers step after the last hook of an epoch, and the next epoch has begun by the first of its own.
+        loop = trainer.fit_loop
 
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        self._position = (trainer.current_epoch and trainer.current_epoch * trainer.num_training_batches) + index + 1
-        self._position = self._position if math.isfinite(self._position) else trainer.global_step
-        self._bridge.obey_stop()
-        loss: Any = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if self._position % max(trainer.log_every_n_steps or 50, 1) == 0 and hasattr(loss, "item"):
-            scale = trainer.accumulate_grad_batches if module.automatic_optimization else 1  # Lightning divided it
-            self._bridge.report({"loss": loss * scale}, self._position, trainer.global_step)
+        def end_epoch() -> None:
+            type(loop).on_advance_end(loop)
+            self.report_news(trainer, module)
+            self._save_if_due(trainer)
 
-    def on_validation_end(self, trainer: Any, module: Any) -> None:
-        if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._report_news(trainer)
+        loop.on_advance_end = end_epoch
 
-    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        self._report_news(trainer)
-        if self._bridge.is_save_due(self._position):
+    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        vars(trainer.fit_loop).pop("on_advance_end", None)
+
+    def _save_if_due(self, trainer: Any) -> None:
+        if not trainer.should_stop and self._bridge.is_save_due(self._position):
             folder = scratch_folder()
             try:
                 trainer.save_checkpoint(folder / _CHECKPOINT)
                 self._bridge.save(self._position, folder)
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
-
-    def _report_news(self, trainer: Any) -> None:
-        """`callback_metrics` keeps every figure until it is logged again, as another tensor."""
-        news = {name: it for name, it in trainer.callback_metrics.items() if self._reported.get(name) is not it}
-        self._reported |= news
-        if current.metric() != "loss":
-            news.pop("loss", None)
-        if news:
-            self._bridge.report({**news, "epoch": trainer.current_epoch}, self._position, trainer.global_step)

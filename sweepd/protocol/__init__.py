@@ -17,6 +17,7 @@ from sweepd.protocol.base import (
     StoredFile,
     SweepState,
     TrialState,
+    Weights,
     is_inside,
 )
 from sweepd.protocol.reading import (
@@ -111,6 +112,7 @@ __all__ = [
     "TrialInfo",
     "TrialState",
     "Verdict",
+    "Weights",
     "WorkerInfo",
     "Write",
     "is_inside",

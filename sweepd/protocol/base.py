@@ -55,3 +55,15 @@ def _inside(path: str) -> str:
 
 
 Manifest = Annotated[dict[Annotated[str, AfterValidator(_inside)], StoredFile], Field(max_length=MAX_TRIAL_FILES)]
+
+
+class Weights(StoredFile):
+    """A state dict for `torch.load`, with no wrapper's prefix on its keys."""
+
+    moment: Sentence = Field("the end of training", description="Which moment of the training they are from.")
+    value: float | None = Field(None, description="The sweep's metric at that moment, if that is known.")
+    checkpoint: Manifest = Field({}, description="A framework's own checkpoint of that moment, by path.")
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self, *self.checkpoint.values()]

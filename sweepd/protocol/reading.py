@@ -14,9 +14,9 @@ from sweepd.protocol.base import (
     Manifest,
     Message,
     Role,
-    StoredFile,
     SweepState,
     TrialState,
+    Weights,
 )
 from sweepd.spec import SweepSpec
 
@@ -105,7 +105,7 @@ class Event(Message):
 
 
 class TrialFiles(Message):
-    weights: StoredFile | None = Field(description="Kept for the best trials: a state dict, for `torch.load`.")
+    weights: Weights | None = Field(description="Kept for the best trials.")
     files: Manifest = Field(description="What was in `trial.dir`, by path.")
 
 

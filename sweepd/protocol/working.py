@@ -5,7 +5,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from sweepd.findings import Evidence, Findings
-from sweepd.protocol.base import STORABLE, Amount, Count, Device, Label, Manifest, Message, Sentence, StoredFile
+from sweepd.protocol.base import (
+    STORABLE,
+    Amount,
+    Count,
+    Device,
+    Label,
+    Manifest,
+    Message,
+    Sentence,
+    StoredFile,
+    Weights,
+)
 from sweepd.spec import Metric
 from sweepd.spec.limits import Checkpoints, Resources, StallTimeout
 
@@ -71,6 +82,8 @@ class Assignment(Message):
     seed: int
     run: str | None
     command: list[str] | None = None
+    cwd: str | None = None
+    hook: bool = True
     wandb: Literal["stand-in", "real"] | None = None
     preload: list[str] = Field([])
     code: str | None
@@ -134,6 +147,7 @@ class Verdict(Message):
 
 class Receipt(Message):
     stop: Verdict | None
+    is_out_of_time: bool = Field(False, description="It is to stop and complete, with its value as it stands.")
     pace: float = Field(0, description="As in a claim. A verdict or a result need not wait for it.")
 
 
@@ -141,7 +155,8 @@ class Outcome(Message):
     state: Literal["completed", "pruned", "diverged", "nan", "oom", "hung", "crashed", "failed"]
     reason: Sentence | None = None
     diagnosis: Evidence | None = None
-    value: float | None = Field(None, description="The number that the training function returned.")
+    value: float | None = Field(None, description="What the function returned, or the script's score.")
+    is_cut_short: bool = Field(False, description="It completed before the end of a full training.")
     unread: list[Label] = Field([], max_length=1_000, description="The parameters that the code never looked at.")
     at_setup: bool = Field(False, description="It failed on an import or a path, as any trial might on that worker.")
 
@@ -157,7 +172,7 @@ class Finish(Write):
     needs_room: bool = Field(False, description="It ran out of memory that others were using.")
     bad_checkpoint: bool = Field(False, description="The one that it was given cannot be used.")
     files: Manifest | None = Field(None, description="What is in `trial.dir`; null leaves what the server has.")
-    weights: StoredFile | None = None
+    weights: Weights | None = None
 
 
 class NewCheckpoint(Message):

@@ -1,34 +1,29 @@
-"""A script's argparse flags, from its source. Nothing of it is run."""
+"""A script's flags: from its source, or from its parser itself, which the hook can ask."""
 
 import ast
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sweepd.hook.parsers import Option, option_for, switches
+from sweepd.scripts.hooking import Frames, hooked
+
 MAX_SOURCE_BYTES = 2_000_000
+MOST_SOURCES = 50
+HELP_SECONDS = 90
 UNKNOWN: Any = object()  # what only running the script could tell
 
+_TYPES = {"bool": bool, "int": int}  # those that change how a value is spelled
+_CONSTANTS = {"store_true": True, "store_false": False}
 
-@dataclass(frozen=True)
-class Flag:
-    spellings: tuple[str, ...]
-    name: str  # its `dest`
-    default: Any
-    choices: Any
-    action: str
-    type: str
-    is_required: bool
-    takes_many: bool
-
-    @property
-    def is_positional(self) -> bool:
-        return not self.spellings[0].startswith("-")
-
-    @property
-    def spelling(self) -> str:
-        return max(self.spellings, key=len)
+flag_for = option_for
 
 
 def read_script(path: Path) -> ast.Module | None:
@@ -40,53 +35,98 @@ def read_script(path: Path) -> ast.Module | None:
         return None
 
 
-def flags_of(script: ast.Module | None) -> list[Flag]:
+def read_program(script: Path) -> list[ast.Module]:
+    """The script, and then the files beside it that it imports or names, directly or not."""
+    paths, sources = [script], list[ast.Module]()
+    for path in paths:
+        if len(sources) < MOST_SOURCES and (source := read_script(path)):
+            sources.append(source)
+            named = (folder / name for name in _files_named(source) for folder in (path.parent, script.parent))
+            paths += [each for each in dict.fromkeys(named) if each not in paths and os.path.isfile(each)]  # noqa: PTH113
+    return sources
+
+
+def flags_of(script: ast.Module | None) -> list[Option]:
+    """From its calls of argparse. Nothing is run."""
     calls = [node for node in ast.walk(script) if isinstance(node, ast.Call)] if script else []
     adding = [call for call in calls if getattr(call.func, "attr", None) == "add_argument"]
     setting = [call for call in calls if getattr(call.func, "attr", None) == "set_defaults"]
-    defaults = {keyword.arg: _literal(keyword.value) for call in setting for keyword in call.keywords}
-    flags = filter(None, map(_flag, sorted(adding, key=lambda call: call.lineno)))
-    return [replace(flag, default=defaults.get(flag.name, flag.default)) for flag in flags]
+    defaults = {keyword.arg: literal(keyword.value) for call in setting for keyword in call.keywords}
+    options = [option for call in sorted(adding, key=lambda call: call.lineno) for option in _options(call)]
+    for option in options:
+        option.default = defaults.get(option.name, option.default)
+    return options
 
 
-def flag_for(parameter: str, flags: Iterable[Flag]) -> Flag | None:
-    """`batch_size` is `--batch-size` too, and `-b` if that is stored under the name."""
-    wanted, optional = parameter.replace("-", "_"), [flag for flag in flags if not flag.is_positional]
-    spelt = (flag for flag in optional if wanted in (it.lstrip("-").replace("-", "_") for it in flag.spellings))
-    return next(spelt, None) or next((flag for flag in optional if flag.name == wanted), None)
+def ask_parser(script: Path) -> list[Option]:
+    """Runs `script --help` in an empty folder. The hook ends it if it should start to train instead."""
+    with tempfile.TemporaryDirectory(prefix="sweepd-") as scratch:
+        folder, (pipe, their_end) = Path(scratch), os.pipe()
+        environment = hooked({**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}, folder / "hook", pipe, describes=True)
+        os.close(pipe)  # so that the hook writes to its file
+        os.close(their_end)
+        (folder / "empty").mkdir()
+        quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        command = [sys.executable, str(script.resolve()), "--help"]
+        with subprocess.Popen(command, cwd=folder / "empty", env=environment, process_group=0, **quiet) as process:
+            try:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(HELP_SECONDS)
+            finally:
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        events = folder / "hook" / "events"
+        frames = Frames().read(events.read_bytes() if events.exists() else b"")
+        found = [
+            each for frame in frames if isinstance(frame.content, dict) for each in frame.content.get("options", ())
+        ]
+    return list({tuple(each["spellings"]): _described(each) for each in found}.values())
 
 
-def switches_for(flag: Flag, value: bool, flags: Iterable[Flag]) -> list[str]:
-    """What stores `value` under the name of `flag`, which may be its twin, as `--no-amp` is to `--amp`."""
-    action = "store_true" if value else "store_false"
-    return [each.spelling for each in flags if (each.name, each.action) == (flag.name, action)][:1]
-
-
-def _flag(call: ast.Call) -> Flag | None:
-    spellings = tuple(_literal(argument) for argument in call.args)
-    if not (spellings and all(isinstance(each, str) and each.strip("-") for each in spellings)):
-        return None
-    options = {keyword.arg: keyword.value for keyword in call.keywords}
-    values = {key: _literal(node) for key, node in options.items()}
-    action, kind = (
-        ast.unparse(options[key]).strip("'").rpartition(".")[2] if key in options else "" for key in ("action", "type")
-    )
-    longest = next((each for each in spellings if each.startswith("--")), spellings[0])
-    return Flag(
-        spellings=spellings,
-        name=values["dest"] if isinstance(values.get("dest"), str) else longest.lstrip("-").replace("-", "_"),
-        default=values.get("default", {"store_true": False, "store_false": True}.get(action)),
-        choices=values.get("choices"),
-        action=action,
-        type=kind,
-        is_required=values.get("required") is True
-        or not (longest.startswith("-") or values.get("nargs") in ("?", "*")),
-        takes_many=values.get("nargs") not in (None, "?"),
-    )
-
-
-def _literal(node: ast.expr) -> Any:
+def literal(node: ast.expr) -> Any:
     try:
         return ast.literal_eval(node)
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return UNKNOWN
+
+
+def _described(fields: dict[str, Any]) -> Option:
+    option = Option(fields["spellings"], fields["name"], fields.get("default", UNKNOWN), takes=fields["takes"])
+    option.choices, option.is_required = fields.get("choices", []), fields["is_required"]
+    return option
+
+
+def _files_named(source: ast.Module) -> Iterator[str]:
+    for node in ast.walk(source):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            package = getattr(node, "module", None) or ""
+            for module in filter(None, [package, *(f"{package}.{alias.name}".lstrip(".") for alias in node.names)]):
+                yield from (module.replace(".", "/") + ending for ending in (".py", "/__init__.py"))
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.endswith(".py"):
+            yield node.value
+
+
+def _options(call: ast.Call) -> list[Option]:
+    spellings = [literal(argument) for argument in call.args]
+    if not (spellings and all(isinstance(each, str) and each.strip("-") for each in spellings)):
+        return []
+    given = {keyword.arg: keyword.value for keyword in call.keywords}
+    values = {key: literal(node) for key, node in given.items()}
+    action, kind = (
+        ast.unparse(given[key]).strip("'").rpartition(".")[2] if key in given else "" for key in ("action", "type")
+    )
+    longest = next((each for each in spellings if each.startswith("--")), spellings[0])
+    name = values["dest"] if isinstance(values.get("dest"), str) else longest.lstrip("-").replace("-", "_")
+    default = values.get("default", not _CONSTANTS[action] if action in _CONSTANTS else None)
+    if action in ("help", "version"):
+        return []
+    if action == "BooleanOptionalAction":
+        return switches([longest], [f"--no-{longest[2:]}"], name, default)
+    many = "one" if values.get("nargs") in (None, "?") else "many"
+    takes = "none" if action in _CONSTANTS else "repeats" if action == "append" else many
+    option = Option(spellings, name, default, takes=takes, const=_CONSTANTS.get(action))
+    option.type = _TYPES.get(kind)
+    option.choices = list(values["choices"]) if isinstance(values.get("choices"), list | tuple) else []
+    is_optional = longest.startswith("-") or values.get("nargs") in ("?", "*")
+    option.is_required = values.get("required") is True or not is_optional
+    return [option]

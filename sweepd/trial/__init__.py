@@ -19,6 +19,7 @@ from sweepd.trial.tracked_params import TrackedParams
 if TYPE_CHECKING:
     import torch
 
+    from sweepd.hook.weights import WeightsKeeper
     from sweepd.training.history import History
     from sweepd.training.losses import LossFunction
 
@@ -62,6 +63,8 @@ class Trial:
         self._saver = saver
         self._listener = FitListener(self._reporter, saver)
         self._kept: Kept | None = None
+        self._keeper: WeightsKeeper | None = None  # from the worker, unless no weights are kept
+        self._reporter.on_score = self._offer_weights
 
     if not TYPE_CHECKING:
 
@@ -80,6 +83,8 @@ class Trial:
         Raises `TrialStopped` when the sweep ends the trial.
         """
         figures = as_figures(values, named, self._reporter.rules.metric.name)
+        if self._reporter.rules.metric.name in figures:
+            self._reporter.trainings = 0  # the user has the last word, such as a mean over a framework's trainings
         self._reporter.report(figures, None if step is None else _whole_number("step", step, least=0))
 
     def heartbeat(self) -> None:
@@ -143,6 +148,20 @@ class Trial:
             reporter.position = step + 1
             reporter.count_step("step")
             yield step
+
+    def _offer_weights(self, value: float, step: int) -> None:
+        if self._keeper and self._reporter.length:
+            self._keeper.offer(value, f"step {step:,}", self._models())
+
+    def _finish(self, returned: float | None) -> None:
+        """Once its function has returned, or its time is up."""
+        if returned is None:
+            self._reporter.note_restarts()
+        if self._keeper and (models := self._models()):
+            is_restored = self._keeper.have_changed(models) and not self._reporter.has_stepped_since_score
+            if is_restored and returned is None:
+                self._keeper.note_restored(self._reporter.rules.metric.name)
+            self._keeper.finish(models, returned=returned)
 
     def _models(self) -> list["torch.nn.Module"]:
         """Whose weights are the trial's result."""

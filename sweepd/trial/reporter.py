@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from sweepd.errors import InputError, TrialStopped
-from sweepd.findings import Findings
+from sweepd.findings import DOUBTFUL_SCORE, Findings, Note
 from sweepd.memory import MemoryLog
 from sweepd.protocol import MAX_METRIC_NAMES, Outcome, Report, Rules
+from sweepd.trial.progress import Progress, restarted_message
 from sweepd.watch import Watch
 
 MEMORY_SECONDS = 30  # the longest gap in the memory curves of a trial that is making steps
@@ -40,7 +41,8 @@ class Reporter:
         self.rules = rules
         self.link = link
         self.position = 0.0
-        self.length: int | None = None
+        self.length: float | None = None
+        self.on_score: Callable[[float, int], None] = lambda value, step: None
         self.serial = 0
         self._began = time.monotonic()
         self._is_muted = is_resuming  # what comes before the loop was reported by the first attempt
@@ -48,7 +50,13 @@ class Reporter:
         self._memory_due = math.inf
         self._watch = Watch(rules)
         self._last_steps: dict[str, int] = {}
-        self._epoch_offset: int | None = None  # 1 if epochs are reported from 0; None if not at all
+        self.trainings = 0  # that a framework has begun
+        self._progress = Progress()
+        self._scored_at: tuple[float, int] | None = None  # the position, and the optimizer steps made
+
+    @property
+    def has_stepped_since_score(self) -> bool:
+        return self._scored_at != (self.position, self._memory.counts["update"])
 
     def declare_length(self, length: int) -> None:
         if self.length is not None:
@@ -57,7 +65,12 @@ class Reporter:
 
     def report(self, figures: Mapping[str, float], step: int | None) -> None:
         if self.length is None:
-            self._advance_by(figures)
+            epoch = figures["epoch"] if 0 <= figures.get("epoch", math.nan) < 1e30 else None
+            is_untrained = step == 0 and epoch is None and self._memory.counts["update"] <= 1
+            has_metric = self.rules.metric.name in figures
+            self.position = self._progress.advance(
+                has_metric=has_metric, epoch=epoch, step=step, is_untrained=is_untrained
+            )
         self.count_step("report")
         self.record(figures, step, applies_nan_rule=True)
 
@@ -71,11 +84,23 @@ class Reporter:
         for name in figures:
             self._last_steps[name] = max(current, self._last_steps.get(name, -1) + 1) if step is None else step
         report = self._next_report({name: (self._last_steps[name], value) for name, value in figures.items()})
+        if scored := report.values.get(self.rules.metric.name):
+            self._scored_at = self.position, self._memory.counts["update"]
+            self.on_score(scored[1], scored[0])
         non_finite = self._watch.non_finite(report)
         self.link.send(report, verdict_due=not non_finite and self._watch.verdict_due(report))
         if non_finite and applies_nan_rule:
             self.link.stop(non_finite)
         self.obey_stop()
+
+    def note(self, kind: str, message: str) -> None:
+        self.link.tell(Findings(notes=[Note(kind=kind, message=message)]))
+
+    def note_restarts(self) -> None:
+        """For a function that has returned no value of its own."""
+        trainings = max(self._progress.restarts + 1 if self._progress.ends_in_a_run else 0, self.trainings)
+        if trainings > 1:
+            self.note(DOUBTFUL_SCORE, restarted_message(self.rules.metric.name, trainings))
 
     def count_step(self, kind: str) -> None:
         """A sign of progress, and now and then a report of memory."""
@@ -120,11 +145,3 @@ class Reporter:
         return Report(
             values=values, position=self.position, length=self.length, serial=self.serial - 1, seconds=seconds
         )
-
-    def _advance_by(self, figures: Mapping[str, float]) -> None:
-        if 0 <= figures.get("epoch", math.nan) < 1e30:
-            if self._epoch_offset is None:
-                self._epoch_offset = int(figures["epoch"] == 0)
-            self.position = figures["epoch"] + self._epoch_offset
-        elif self.rules.metric.name in figures and self._epoch_offset is None:
-            self.position += 1

@@ -5,6 +5,7 @@ import signal
 import socket
 import threading
 from pathlib import Path
+from typing import Any
 
 from sweepd.findings import Findings
 from sweepd.protocol import Assignment, Message, Outcome, Report
@@ -30,6 +31,10 @@ class Task(Message):
         return text
 
     @property
+    def start_folder(self) -> Path:
+        return self.working_folder / (self.assignment.cwd or "")
+
+    @property
     def reports(self) -> Path:
         """Where a script's calls of `sweepd.report` and `wandb.log` go."""
         return self.staging / "reports"
@@ -40,7 +45,16 @@ class Task(Message):
 
     @property
     def weights(self) -> Path:
+        """The folder that a `WeightsKeeper` fills."""
         return self.staging / "weights"
+
+    @property
+    def weights_rules(self) -> dict[str, Any] | None:
+        """A `WeightsKeeper`'s arguments; None if the sweep keeps no weights."""
+        assignment, metric = self.assignment, self.assignment.rules.metric
+        rules = {"folder": str(self.weights), "goal": metric.goal, "summary": metric.summary}
+        limits = {"max_size": assignment.checkpoints.max_size, "may_be_cut": assignment.resources.time is not None}
+        return rules | limits if assignment.checkpoints.keep else None
 
 
 class Job(Message):
@@ -90,6 +104,7 @@ class ToTrial(Message):
     stop: Outcome | None = None
     suspend: bool = False  # save if possible, and hand the trial back
     pause: bool = False  # save, and stop only if that worked
+    is_out_of_time: bool = False  # stop, and let the value stand
     no_saving: str | None = None
 
 

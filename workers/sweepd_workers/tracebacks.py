@@ -94,7 +94,7 @@ def place(frames: list[Frame], task: Task | None) -> str:
 
 
 def start_folder(task: Task) -> Path:
-    return task.working_folder / (getattr(task.assignment, "cwd", None) or "")
+    return task.working_folder / (task.assignment.cwd or "")
 
 
 def _frames(text: str) -> list[Frame]:

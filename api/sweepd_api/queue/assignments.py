@@ -17,6 +17,8 @@ def _from_its_start(sweep: SweepRow, trial: TrialRow) -> Assignment:
         seed=spec.seed if trial.seed is None else trial.seed,
         run=spec.run,
         command=spec.command,
+        cwd=spec.cwd,
+        hook=spec.hook,
         wandb=spec.wandb,
         preload=spec.preload,
         code=spec.code,

@@ -70,14 +70,13 @@ def end_sweep(tx: Transaction, sweep: SweepRow, state: SweepState, reason: str |
 def rung_values(tx: Transaction, sweep: SweepRow, trial: TrialRow, curve: Sequence[Point] | None = None) -> list[float]:
     from sweepd_api import search  # here, so that steering a sweep does not wait for Optuna
 
-    # What was reported before `steps` or `fit` began has no length, and is no part of the training.
-    bare_length = None if trial.length else sweep.bare_length
     curve = tx.curves.of(trial, sweep.spec.metric.name) if curve is None else curve
     if isinstance(sweep.spec.pruner, Bands):
         values = [point.value for point in curve if math.isfinite(point.value)]
         return [values[band - 1] for band in sweep.spec.pruner.bands if band <= len(values)]
-    measured = [(point.position / length, point.value) for point in curve if (length := point.length or bare_length)]
-    return search.rung_values(sweep.spec, measured)
+    # A script's total can prove wrong, as with folds, and then it holds for none of its points.
+    lengths = ((point, point.length if trial.length else sweep.bare_length) for point in curve if point.position)
+    return search.rung_values(sweep.spec, [(it.position / length, it.value) for it, length in lengths if length])
 
 
 def _rewind(tx: Transaction, sweep: SweepRow, trial: TrialRow) -> Checkpoint | None:
@@ -103,7 +102,7 @@ def _tell(tx: Transaction, trial: TrialRow, kind: str, message: str) -> None:
 def _recount(tx: Transaction, sweep: SweepRow, trial: TrialRow) -> None:
     """Its summary, from the points that are left."""
     metric, ends = sweep.spec.metric, tx.curves.latest(trial)
-    values = [point.value for point in tx.curves.of(trial, metric.name)]
+    values = [point.value for point in tx.curves.of(trial, metric.name) if point.length and point.position]
     tx.trials.update(
         trial.id,
         value=functools.reduce(metric.summarize, values, None),

@@ -14,7 +14,7 @@ from sweepd_api.store import AttemptRow, Store, Transaction
 
 def is_due(attempt: AttemptRow, batch: Batch) -> bool:
     cannot_obey = attempt.verdict_state == "paused" and not batch.can_pause
-    return cannot_obey or (batch.verdict_due and not attempt.verdict)
+    return cannot_obey or (batch.verdict_due and not attempt.verdict_state)
 
 
 def judge(store: Store, attempt: AttemptRow, can_pause: bool) -> Verdict | None:

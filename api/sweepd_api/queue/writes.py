@@ -43,8 +43,10 @@ def _record(tx: Transaction, attempt: AttemptRow, batch: Write) -> None:
     value, latest, position, length = trial.value, dict(trial.metrics), trial.position, trial.length
     for each in batch.reports:
         latest |= {name: figure for name, (_, figure) in each.values.items()}
+        if each.length and not length and not spec.command:
+            value = None  # what came before `steps` or `fit` is no part of the training
         position, length = each.position, each.length
-        if metric.name in each.values:
+        if metric.name in each.values and not (length and position == 0):
             value = metric.summarize(value, latest[metric.name])
     if len(latest.keys() - MEMORY_CURVES) > MAX_METRIC_NAMES:
         raise Refused(f"A trial may report {MAX_METRIC_NAMES:,} names; keep the step out of the name.", 422)

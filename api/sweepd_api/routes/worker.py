@@ -75,7 +75,7 @@ async def report_progress(server: ThisServer, batch: Batch) -> Receipt:
     stop = attempt.verdict
     if verdicts.is_due(attempt, batch):
         stop = await server.turns.run("verdict", verdicts.judge, server.store, attempt, batch.can_pause)
-    return Receipt(stop=stop, pace=server.watcher.pace)
+    return Receipt(stop=stop, is_out_of_time=attempt.verdict_state == "completed", pace=server.watcher.pace)
 
 
 @router.put(

@@ -75,7 +75,21 @@ class Plan:
         """Those to stop because time is up. The leader goes on until there is a result."""
         if self._allowance.seconds_left > 0:
             return []
-        return self._by_promise(*UNDER_WAY)[0 if self.has_result else 1 :]
+        return self._by_promise(*UNDER_WAY)[0 if self.has_result or self.endless() else 1 :]
+
+    def endless(self) -> list[PastTrial]:
+        """Those to complete as they stand because time is up, and there is no telling when they would end."""
+        if self._allowance.seconds_left > 0:
+            return []
+
+        def is_endless(trial: PastTrial) -> bool:
+            if not 0 < (trial.progress or 0) < 1:
+                return trial.progress != 0
+            # A script's total may be a number that it was never meant to reach.
+            seconds_left = (trial.pace or 0) - trial.seconds
+            return bool(self._spec.command) and not self.has_result and seconds_left > (self._spec.budget.time or 0)
+
+        return [trial for trial in self._by_promise("running") if trial.value is not None and is_endless(trial)]
 
     def why_stopped(self, trial: PastTrial) -> str:
         if not trial.rungs:

@@ -36,7 +36,7 @@ class AttemptRow(NamedTuple):
     claim_id: str
     worker: str
     sequence: int
-    verdict_state: Literal["pruned", "diverged", "paused"] | None
+    verdict_state: Literal["pruned", "diverged", "paused", "completed"] | None  # the last, when time is up
     verdict_reason: str | None
     started_at: float
     expires_at: float
@@ -50,7 +50,9 @@ class AttemptRow(NamedTuple):
 
     @property
     def verdict(self) -> Verdict | None:
-        return Verdict(state=self.verdict_state, reason=self.verdict_reason or "") if self.verdict_state else None
+        if self.verdict_state is None or self.verdict_state == "completed":
+            return None
+        return Verdict(state=self.verdict_state, reason=self.verdict_reason or "")
 
     def is_overdue(self, now: float) -> bool:
         return self.ending is None and self.expires_at <= now

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, bindparam, delete, select, update
 
 from sweepd.protocol import Checkpoint, TrialFiles
+from sweepd.spec.values import identity
 from sweepd_api.store.engines import upsert
 from sweepd_api.store.prepared import run
 from sweepd_api.store.schema import checkpoints, outputs, trials
@@ -52,15 +53,21 @@ class Outputs:
         """Every file that the trial's rows point to."""
         kept, saved = self.of(trial_id), self.checkpoints(trial_id)
         manifests = [kept.files, *(each.files for each in saved)]
-        files = [kept.weights, *(each.state for each in saved), *(file for each in manifests for file in each.values())]
-        return {file.id for file in files if file}
+        weights = kept.weights.files if kept.weights else []
+        files = [*weights, *(each.state for each in saved), *(file for each in manifests for file in each.values())]
+        return {file.id for file in files}
 
     def keep_best_weights(self, sweep_id: str, goal: str, count: int) -> None:
+        """Of the `count` best configurations, as `confirm` counts them: a retry takes no other's place."""
         order = trials.c.value.asc() if goal == "minimize" else trials.c.value.desc()
-        holders = select(trials.c.id).join(outputs).where(trials.c.sweep_id == sweep_id, outputs.c.weights.is_not(None))
-        beaten = self.connection.scalars(holders.order_by(order, trials.c.number).offset(count)).all()
-        for trial_id in beaten:
-            run(self.connection, _UPDATE, trial=trial_id, weights=None, has_litter=True)
+        holders = select(trials.c.id, trials.c.params).join(outputs)
+        holders = holders.where(trials.c.sweep_id == sweep_id, outputs.c.weights.is_not(None))
+        kept = set[str]()
+        for trial_id, params in self.connection.execute(holders.order_by(order, trials.c.number)).all():
+            if len(kept) < count or identity(params) in kept:
+                kept.add(identity(params))
+            else:
+                run(self.connection, _UPDATE, trial=trial_id, weights=None, has_litter=True)
 
     def littered(self) -> list[Holder]:
         """The ended trials that may have files that no row points to."""

@@ -1,6 +1,7 @@
 """Carries an attempt's files between the worker and the server. Checkpoints go from a thread, so training goes on."""
 
 import contextlib
+import json
 import shutil
 import threading
 from collections.abc import Callable, Mapping
@@ -10,7 +11,8 @@ from typing import TypeVar
 from sweepd.connection import Connection
 from sweepd.errors import Damaged, NoRoom, Refused, SweepdError, Unavailable
 from sweepd.hashing import digest_of
-from sweepd.protocol import Checkpoint, Finish, NewCheckpoint, StoredFile
+from sweepd.hook import weights
+from sweepd.protocol import Checkpoint, Finish, NewCheckpoint, StoredFile, Weights
 from sweepd.retrying import persist
 from sweepd.shutdown import Shutdown
 from sweepd.text import counted
@@ -85,10 +87,10 @@ class Courier:
         try:
             finish = finish.model_copy(update={"files": self._upload_all(listing.files)})
             if finish.outcome and finish.outcome.state == "completed" and self._task.weights.exists():
-                finish = finish.model_copy(update={"weights": self._upload(self._task.weights)})
+                finish = finish.model_copy(update={"weights": self._upload_weights(self._task.weights)})
         except (SweepdError, OSError) as error:
             with contextlib.suppress(OSError):
-                self._task.weights.rename(self._task.output_folder / "sweepd-weights.pt")
+                (self._task.weights / weights.WEIGHTS).rename(self._task.output_folder / "sweepd-weights.pt")
             what = "files" if finish.files is None else "weights"
             self._uplink.add_note("files_not_kept", f"Its {what} were not stored, so {home}: {error}")
         return finish
@@ -118,6 +120,11 @@ class Courier:
         news = NewCheckpoint(token=self._task.assignment.token, checkpoint=checkpoint)
         self._persist(lambda: self._connection.request("POST", "/worker/checkpoint", news, self._uplink.timeout))
         self._stored = {file.id for file in files.values()}
+
+    def _upload_weights(self, folder: Path) -> Weights:
+        checkpoint = self._upload_all(list_outputs(folder / weights.CHECKPOINT).files)
+        about = json.loads((folder / weights.ABOUT).read_bytes())
+        return Weights(**self._upload(folder / weights.WEIGHTS).model_dump(), **about, checkpoint=checkpoint)
 
     def _upload_all(self, paths: Mapping[str, Path]) -> dict[str, StoredFile]:
         return {name: self._upload(path) for name, path in paths.items()}

@@ -33,7 +33,7 @@ class Uplink:
     def __init__(self, connection: Connection, assignment: Assignment, gauge: Gauge) -> None:
         self.refusal: str | None = None  # why the server takes no more from this attempt
         self.verdict: Verdict | None = None
-        self.must_pause = self.can_pause = False
+        self.must_pause = self.can_pause = self.is_out_of_time = False
         self.start_seconds: float | None = None
         self.began = time.monotonic()
         self.deliveries = 0
@@ -105,6 +105,7 @@ class Uplink:
                 batch, question = message
                 receipt = self._connection.parse(Receipt, self._deliver("/worker/report", batch))
                 verdict, self._pace = receipt.stop, min(receipt.pace, self.timeout)
+                self.is_out_of_time |= receipt.is_out_of_time
                 self.must_pause = verdict is not None and verdict.state == "paused"
                 self.verdict = None if self.must_pause else verdict
                 with self._changed:

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 UNWIND_SECONDS = 30  # for `finally` blocks and exit handlers, once a trial has its outcome
 ABANDON_SECONDS = 2  # the same, for one whose result is no longer wanted
+TIME_UP_SECONDS = 60  # for one that is out of time to notice, and to save its weights
 STACK_SECONDS = 0.5
 LOOK_SECONDS = 0.1
 
@@ -45,6 +46,8 @@ class Relay:
         self._ending: Outcome | HandBack | None = None
         self._deadline = math.inf
         self._next_look = 0.0
+        self._began = time.monotonic()  # earlier, by the time of the attempts that it resumes from
+        self._time_up: str | None = None  # the key whose time has run out
         self._is_suspending = self._has_hung = False
         self._has_metric = self._is_at_end = self._is_leaving = False
         uplink.on_answer = self._answer
@@ -78,6 +81,8 @@ class Relay:
             self._shutdown.wait(0.5)  # when a whole job is signalled, the trial may hear it before the worker
         if ending is None and (self._shutdown.requested or self._uplink.refusal):
             return HandBack()
+        if self._time_up and (ending is None or getattr(ending, "state", None) == "completed"):
+            return self._out_of_time(ending if isinstance(ending, Outcome) else Outcome(state="completed"))
         ending = ending or outcome_of_exit(exit_code)
         if isinstance(ending, Outcome):
             if "Killed by SIGKILL" in (ending.reason or "") and (diagnosis := self._memory.after_sigkill()):
@@ -87,6 +92,14 @@ class Relay:
                 return outcome_of_child(self._output.recent) or ending
             return with_crash_site(ending, self._output.recent, self._task)
         return ending
+
+    def _out_of_time(self, outcome: Outcome) -> Outcome:
+        """The server keeps the reason only for a trial that has no value."""
+        reason = f"It was stopped first, when `{self._time_up}` ran out; raise that, or evaluate sooner."
+        if self._uplink.is_out_of_time:
+            message = "It was still training when `budget.time` ran out, and its value is where it then stood."
+            self._uplink.add_note("cut_short", f"{message} To give each trial the same time, set `resources.time`.")
+        return outcome.model_copy(update={"reason": reason, "is_cut_short": self._uplink.is_out_of_time})
 
     def _answer(self, question: int) -> None:
         self._process.channel.send(ToTrial(answers=question, stop=self._verdict(), pause=self._uplink.must_pause))
@@ -136,6 +149,7 @@ class Relay:
     def _hear_report(self, report: Report, question: int | None) -> None:
         self._uplink.add_report(report, question)
         self._memory.hear(report)
+        self._began = min(self._began, time.monotonic() - report.seconds)
         self._has_metric |= self._task.assignment.rules.metric.name in report.values
         self._is_at_end = report.position == report.length
 
@@ -167,6 +181,12 @@ class Relay:
             self._deadline = min(self._deadline, now + (self._grace if saves else ABANDON_SECONDS))
             refusal = self._uplink.refusal
             channel.send(ToTrial(stop=Outcome(state="failed", reason=refusal)) if refusal else ToTrial(suspend=True))
+        is_over_limit = now - self._began >= (self._task.assignment.resources.time or math.inf)
+        if (is_over_limit or self._uplink.is_out_of_time) and not (self._time_up or self._ending):
+            self._time_up = "resources.time" if is_over_limit else "budget.time"
+            self._uplink.add_log(f"\n[sweepd] `{self._time_up}` has run out, so the trial is stopped.\n")
+            self._deadline = min(self._deadline, now + TIME_UP_SECONDS)
+            channel.send(ToTrial(is_out_of_time=True))
         if self._ending or self._uplink.verdict:
             is_unwanted = isinstance(self._ending, HandBack) and not self._ending.pauses
             self._deadline = min(self._deadline, now + (ABANDON_SECONDS if is_unwanted else UNWIND_SECONDS))

@@ -32,7 +32,7 @@ from sweepd_workers.machine.devices import Gpu, named_gpus, visible_gpus
 from sweepd_workers.machine.folders import Folders
 from sweepd_workers.outcomes import outcome_of_error, outcome_of_return
 from sweepd_workers.outputs import keep_what_was_written
-from sweepd_workers.script.arguments import arguments_of
+from sweepd_workers.script.arguments import command_line
 from sweepd_workers.script.runner import Script
 
 LINE_SECONDS = 1
@@ -57,6 +57,7 @@ def run_here(
     _enter_environment(assignment.env)
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(each.id for each in gpus)
     faulthandler.enable()
+    link.time_limit = assignment.resources.time
     with _task(assignment, download, wishes) as task:
         settings = ", ".join(f"{name}={brief(value)}" for name, value in assignment.params.items())
         say(f"{title}, on {gpu or 'the CPU'}, with seed {assignment.seed}: {settings}")
@@ -100,15 +101,16 @@ def _keep_if_used(task: Task) -> None:
 
 
 def _run_script(task: Task, gpu: Gpu | None, link: "Terminal", post_mortem: bool) -> None:
-    arguments = arguments_of(task)
+    command = command_line(task)
+    arguments = command.words
     if post_mortem and arguments[0] != sys.executable:
         raise InputError(
             "--pdb needs a `command` that starts with `python`; put a `breakpoint()` in the script instead."
         )
     arguments[1:1] = ["-m", "pdb", "-c", "continue"] * post_mortem
     say(f"$ {shlex.join(arguments)}")
-    link.is_quiet = True  # the script prints its own figures
-    link.stop(Script(task, link, gpu.uuid if gpu else None).run(arguments))
+    link.script = Script(task, link, gpu.uuid if gpu else None, link.is_out_of_time)
+    link.stop(link.script.run(command))
 
 
 def _train(task: Task, device: str, link: "Terminal", post_mortem: bool) -> None:
@@ -143,7 +145,9 @@ class Terminal:
     """Stands in for the sweep: prints the figures, and stops a loss that diverges. No rival can prune it."""
 
     def __init__(self, rules: Rules) -> None:
-        self.is_quiet = False
+        self.script: Script | None = None
+        self.time_limit: float | None = None
+        self._began = time.monotonic()
         self._metric = rules.metric
         self._detectors = [DivergenceDetector(name) for name in watched_losses(rules.metric) if rules.stops_divergence]
         self._value: float | None = None
@@ -160,7 +164,8 @@ class Terminal:
             detector.add(figures.get(detector.name, math.nan))
             if detector.diverged:
                 self.stop(Outcome(state="diverged", reason=detector.reason()))
-        if figures and not self.is_quiet and (time.monotonic() >= self._next_line or report.position == report.length):
+        is_due = time.monotonic() >= self._next_line or report.position == report.length
+        if figures and is_due and not self.script:  # a script prints its own
             self._next_line = time.monotonic() + LINE_SECONDS
             place = f"{report.position / report.length:.0%}" if report.length else f"{report.position:g}"
             say(f"[{place}] {', '.join(f'{name} {brief(value)}' for name, value in figures.items())}")
@@ -175,12 +180,22 @@ class Terminal:
     def beat(self) -> None:
         pass
 
+    def is_out_of_time(self) -> bool:
+        return time.monotonic() - self._began >= (self.time_limit or math.inf)
+
     def stopped(self) -> Outcome | None:
+        if self.is_out_of_time() and not self.script:
+            self.stop(Outcome(state="completed"))
         return self._outcome
 
     def stop(self, outcome: Outcome) -> None:
         if outcome.replaces(self._outcome):
             self._outcome = outcome
+
+    @property
+    def lacks_only_metric(self) -> bool:
+        outcome = self._outcome
+        return outcome is not None and outcome.state == "completed" and outcome.value is None and self._value is None
 
     def conclusion(self) -> Outcome:
         assert self._outcome
@@ -188,7 +203,9 @@ class Terminal:
             return self._outcome
         value = self._value if self._outcome.value is None else self._outcome.value
         if value is None:
-            return Outcome(state="failed", reason=f"It never reported `{self._metric.name}`.")
+            return Outcome(
+                state="failed", reason=f"It never reported `{self._metric.name}`. {self._outcome.reason or ''}"
+            )
         return self._outcome.model_copy(
             update={"state": "completed" if math.isfinite(value) else "nan", "value": value}
         )

@@ -14,6 +14,8 @@ BEAT_SECONDS = 0.05
 
 class WorkerLink:
     def __init__(self, lines: Lines) -> None:
+        self.is_out_of_time = False
+        self.stops_on_time = True  # a script's runner chooses its own moment
         self.must_suspend = False  # the worker is stopping
         self.must_pause = False
         self.saving_refused: str | None = None  # why the worker wants no more checkpoints
@@ -58,11 +60,14 @@ class WorkerLink:
             self._answered = max(self._answered, message.answers)
             self.must_suspend |= message.suspend
             self.must_pause |= message.pause
+            self.is_out_of_time |= message.is_out_of_time
             self.saving_refused = self.saving_refused or message.no_saving
             if message.stop:
                 self.stop(message.stop)
         if self.must_suspend and not self._can_save:
             self.hand_back(HandBack())
+        if self.is_out_of_time and self.stops_on_time:
+            self.stop(Outcome(state="completed", reason="Its time is up."))
         return self._outcome
 
     def stop(self, outcome: Outcome) -> None:

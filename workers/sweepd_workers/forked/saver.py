@@ -1,7 +1,7 @@
 """Writes and reads checkpoints, inside the trial's process. The worker carries them to the server and back.
 
 A checkpoint is one `torch.save` of `{"format": 1, "step": ..., "parts": {name: state_dict}}`, and a copy of
-`trial.dir` as it stood at that moment.
+`trial.dir` as it stood at that moment. With `summary: best`, its key `weights` has the best weights so far.
 """
 
 import errno
@@ -12,13 +12,14 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from sweepd.errors import TrialStopped, TrialSuspended, causes
 from sweepd.findings import Findings, Note
-from sweepd.resuming import Stateful
+from sweepd.hook.weights import WeightsKeeper, size_of
+from sweepd.resuming import Stateful, pack_folder, unpack_folder
 from sweepd.text import in_words, shortened
 from sweepd_workers.channel import HandBack, Snapshot, Task
 from sweepd_workers.forked.link import WorkerLink
@@ -47,6 +48,7 @@ class CheckpointSaver:
         self._cost: float | None = None  # in seconds
         self._is_optional = False
         self.has_begun = False
+        self.keeper = WeightsKeeper(**task.weights_rules, note=self._note) if task.weights_rules else None
 
     def begin(self, parts: Mapping[str, Stateful] | None) -> int:
         self.has_begun = True
@@ -81,17 +83,6 @@ class CheckpointSaver:
         if outcome := self._link.stopped():
             raise TrialStopped(outcome.reason)
 
-    def save_weights(self, models: Sequence[Any]) -> None:
-        """Plain state dicts on the CPU, for people to load: the model's, or a list of them."""
-        if not (models and self._rules.keep):
-            return
-        try:
-            states = [{name: _on_cpu(each) for name, each in model.state_dict().items()} for model in models]
-            self._write(states if len(states) > 1 else states[0], self._task.weights)
-        except Exception as error:
-            self._task.weights.unlink(missing_ok=True)
-            self._note("weights_not_kept", f"Its weights were not kept: {self._explain(error)}.")
-
     def turn_off(self, why: str) -> None:
         self._parts = None
         self._link.announce_saving(False)
@@ -108,11 +99,12 @@ class CheckpointSaver:
         try:
             states = {name: part.state_dict() for name, part in parts.items()}
             if self._cost is None and self._is_optional:  # a large model's first save can wait
-                self._cost = min(_size_of(states), self._rules.max_size) / GUESSED_BYTES_PER_SECOND
+                self._cost = min(size_of(states), self._rules.max_size) / GUESSED_BYTES_PER_SECOND
                 if started - self._last_save < self._gap():
                     return False
             folder.mkdir()
-            self._write({"format": FORMAT, "step": step, "parts": states}, folder / "state")
+            best = pack_folder(self._task.weights) if self._task.assignment.rules.metric.summary == "best" else {}
+            self._write({"format": FORMAT, "step": step, "parts": states, "weights": best}, folder / "state")
             self._mirror.copy_to(folder / "files")
         except Exception as error:
             shutil.rmtree(folder, ignore_errors=True)
@@ -132,7 +124,7 @@ class CheckpointSaver:
     def _write(self, content: Any, path: Path) -> None:
         import torch
 
-        if (size := _size_of(content)) <= self._rules.max_size:
+        if (size := size_of(content)) <= self._rules.max_size:
             with path.open("wb") as file:
                 torch.save(content, _Beating(file, self._link))  # type: ignore[arg-type]
             size = path.stat().st_size
@@ -152,6 +144,8 @@ class CheckpointSaver:
                 raise ValueError("the code no longer keeps the same things")
             for name, part in parts.items():
                 part.load_state_dict(saved["parts"][name])
+            if os.environ.get("RANK", "0") == "0" or self._task.assignment.processes == 1:
+                unpack_folder(saved.get("weights", {}), self._task.weights)
         except Exception as error:
             self.reject(self._explain(error))
         if self._task.assignment.processes == 1:  # else another rank may have yet to read it
@@ -199,22 +193,6 @@ class _Beating:
     def write(self, data: bytes) -> int:
         self._link.beat()
         return int(self._file.write(data))
-
-
-def _size_of(state: Any) -> int:
-    """Of its tensors, counting shared ones once."""
-    sizes, waiting = {}, [state]
-    while waiting:
-        item = waiting.pop()
-        if isinstance(item, Mapping | list | tuple):
-            waiting += item.values() if isinstance(item, Mapping) else item
-        elif hasattr(item, "data_ptr") and not item.is_sparse:
-            sizes[item.data_ptr()] = item.nbytes
-    return sum(sizes.values())
-
-
-def _on_cpu(value: Any) -> Any:
-    return value.cpu() if hasattr(value, "cpu") else value
 
 
 def _is_for_want_of_room(error: Exception) -> bool:

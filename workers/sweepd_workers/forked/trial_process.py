@@ -29,7 +29,7 @@ from sweepd_workers.forked.link import WorkerLink
 from sweepd_workers.forked.saver import CheckpointSaver
 from sweepd_workers.forked.user_code import seed_generators
 from sweepd_workers.outcomes import LOST_PEER, outcome_of_error, outcome_of_return
-from sweepd_workers.script.arguments import arguments_of
+from sweepd_workers.script.arguments import command_line
 from sweepd_workers.script.runner import Script, signal_descendants
 
 
@@ -134,8 +134,9 @@ def _run_script(job: Job, task: Task, link: WorkerLink) -> Outcome:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.unregister(STACK_SIGNAL)
     signal.signal(STACK_SIGNAL, lambda *_: signal_descendants(signal.SIGABRT))  # on which Python prints its stacks
-    script = Script(task, link, next(iter(job.gpu_uuids), None))
-    outcome = script.run(arguments_of(task))
+    link.stops_on_time = False
+    script = Script(task, link, next(iter(job.gpu_uuids), None), lambda: link.is_out_of_time)
+    outcome = script.run(command_line(task))
     if script.status in (-signal.SIGKILL, -signal.SIGTERM) and not link.stopped():
         os.kill(os.getpid(), -script.status)  # the worker can tell whether that was the kernel or a scheduler
     return outcome
@@ -162,12 +163,18 @@ def _train(job: Job, task: Task, link: WorkerLink, memory: MemoryLog, started: t
         shared_saver = SharedSaver(saver, link, shared_link, team)
         function, trial = user_trial.prepare(task, device, shared_link, memory, shared_saver, team.rank, team.size)
     started.set()
-    returned = user_trial.call(function, trial)
+    trial._keeper = saver.keeper if trial.rank == 0 else None
+    try:
+        outcome = outcome_of_return(user_trial.call(function, trial), trial._params.unread)
+    except TrialStopped:
+        if (stopped := link.stopped()) is None or stopped.state != "completed":
+            raise
+        outcome = stopped
     if task.assignment.checkpoint and not saver.has_begun:
         saver.reject("the code no longer reaches its `steps` or `fit`")
-    if not (link.stopped() or trial.rank):
-        saver.save_weights(trial._models())
-    return outcome_of_return(returned, trial._params.unread)
+    if (link.stopped() or outcome).state == "completed":
+        trial._finish(outcome.value)
+    return outcome
 
 
 def _wind_up() -> None:

@@ -6,23 +6,35 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from sweepd.scripts.flags import Flag, flag_for, flags_of, read_script, switches_for
+from sweepd.findings import Note
+from sweepd.hook.parsers import option_for, spell
+from sweepd.scripts.flags import flags_of, read_script
+from sweepd.scripts.hooking import Argument
 from sweepd.spec.command import ALL_PARAMETERS, script_of, substituted
+from sweepd.text import listed
 from sweepd_workers.channel import Task
 
 _LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed", "mpirun"}
-_PREFIXES = {"plain": "--", "bare": "", "+": "+", "++": "++"}
+_PREFIXES = {"bare": "", "+": "+", "++": "++"}
+_FLAG = re.compile(r"--?[\w.-]+")
 
 
 class _Absent(Exception):
     """The parameter's condition does not hold."""
 
 
-def arguments_of(task: Task) -> list[str]:
+class CommandLine(NamedTuple):
+    words: list[str]
+    swept: list[Argument]  # the values that follow a flag, for the hook to spell and check
+    unchecked: list[Argument]  # those that `{args}` had to spell with no parser in sight
+
+
+def command_line(task: Task) -> CommandLine:
     command, params = task.assignment.command or [], task.assignment.params
-    values = {"dir": task.output_folder, "seed": task.assignment.seed, **dict(by_dotted_name(params, groups=True))}
+    swept_values = dict(by_dotted_name(params, groups=True))
+    values = {"dir": task.output_folder, "seed": task.assignment.seed, **swept_values}
 
     def fill(name: str) -> str:
         if name in values:
@@ -33,18 +45,68 @@ def arguments_of(task: Task) -> list[str]:
             return json.dumps(params) if name == "args:json" else str(_json_file(task))
         raise _Absent
 
-    arguments: list[str] = []
+    words, swept, unchecked = CommandLine([], [], [])
     for index, written in enumerate(command):
         if written[1:-1] in ALL_PARAMETERS and "json" not in written and written[1:-1] not in values:
-            arguments += _all_parameters(task, written[1:-1].partition(":")[2])
+            style = written[1:-1].partition(":")[2]
+            arguments = list(_all_parameters(task, style))
+            words += [word for argument in arguments for word in argument.words]
+            swept += [argument for argument in arguments if argument.flag]
+            unchecked += arguments if style in ("", "hyphens") else []
             continue
+        follows_flag = index > 0 and written.startswith("{") and _FLAG.fullmatch(command[index - 1])
         try:
-            arguments.append(substituted(written, values, fill))
+            words.append(substituted(written, values, fill))
         except _Absent:
-            if written.startswith("{") and re.fullmatch(r"--?[\w.-]+", command[index - 1]):
-                arguments.pop()  # its flag
-    program = sys.executable if arguments[:1] in (["python"], ["python3"]) else "".join(arguments[:1])
-    return [*_launcher(task.assignment.processes, arguments), program, *arguments[1:]]
+            if follows_flag:
+                words.pop()
+            continue
+        flag, _, placeholder = (
+            f"{command[index - 1]}={written}".partition("=") if follows_flag else written.partition("=")
+        )
+        if _FLAG.fullmatch(flag) and (name := placeholder[1:-1]) in swept_values and placeholder == f"{{{name}}}":
+            swept.append(Argument(name, swept_values[name], flag, words[-2 if follows_flag else -1 :]))
+    program = sys.executable if words[:1] in (["python"], ["python3"]) else "".join(words[:1])
+    return CommandLine([*_launcher(task.assignment.processes, words), program, *words[1:]], swept, unchecked)
+
+
+class Delivery:
+    """What the hook has said of the swept values' way into the script."""
+
+    def __init__(self) -> None:
+        self.flags: dict[str, str] = {}  # each parameter's, in the parser that took it
+        self._has_hook = self._has_parser = False
+        self._changed: dict[str, str] = {}
+
+    def hear(self, event: Mapping[str, Any]) -> None:
+        self._has_hook |= "started" in event
+        self._has_parser |= "parsed" in event
+        self.flags |= event.get("parsed", {})
+        self._changed |= event.get("changed", {})
+
+    def notes(self, command: CommandLine) -> list[Note]:
+        messages = {}
+        if not self._has_hook and _starts_python(command.words):
+            messages["hook_failed"] = (
+                "sweepd's hook did not start, so only what the script printed was read. It needs Python 3.7 or newer, "
+                "run without `-S`; set `hook: false` to do without it."
+            )
+        if self._changed:
+            messages["argument_changed"] = f"A value may not be as it was swept: {listed(self._changed.values())}."
+        left = [argument for argument in command.unchecked if argument.name not in self.flags]
+        if self._has_parser and left:
+            names = listed(f"`{argument.name}`" for argument in left)
+            messages["argument_unused"] = f"The script's parser has no flag for {names}, which may have had no effect."
+        elif risky := [" ".join(each.words) for each in left if each.value is None or each.value is False]:
+            messages["argument_unchecked"] = (
+                f"No argparse or Click parser was seen, so sweepd cannot tell that {listed(f'`{it}`' for it in risky)} "
+                "was not taken as text, which is true in Python. If the script reads it rightly, write `{args:plain}`."
+            )
+        return [Note(kind=kind, message=message) for kind, message in messages.items()]
+
+
+def _starts_python(words: list[str]) -> bool:
+    return any(re.fullmatch(r"python[\d.]*|.*\.py", Path(word).name) for word in words[:2])
 
 
 def _launcher(processes: int, arguments: list[str]) -> list[str]:
@@ -62,40 +124,25 @@ def by_dotted_name(params: Mapping[str, Any], *, groups: bool = False, above: st
             yield from by_dotted_name(value, groups=groups, above=f"{above}{name}.")
 
 
-def _all_parameters(task: Task, style: str) -> Iterator[str]:
+def _all_parameters(task: Task, style: str) -> Iterator[Argument]:
     params = task.assignment.params
-    if style in ("", "hyphens"):
-        script = script_of(task.assignment.command or [])
-        flags = flags_of(read_script(task.working_folder / script)) if script else []
-        for name, value in params.items():
-            yield from _for_argparse(name.replace("_", "-") if style else name, value, flags)
-    elif style == "hydra":
-        yield from (f"{name}={_for_hydra(value)}" for name, value in by_dotted_name(params))
-    else:
-        for name, value in params.items():
-            if style == "spaced":
-                yield from (f"--{name}", str(value))
-            elif style == "flags" and isinstance(value, bool):
-                yield from [f"--{name}"] * value
-            else:
-                yield f"{_PREFIXES.get(style, '--')}{name}={value}"
-
-
-def _for_argparse(name: str, value: Any, flags: list[Flag]) -> list[str]:
-    """In the script's own spelling, where its source shows that."""
-    if (flag := flag_for(name, flags)) is None:
-        return [f"--{name}={value}"]
-    if value is None and flag.default is None:
-        return []
-    if flag.action == "BooleanOptionalAction":
-        return [flag.spelling if value else f"--no-{flag.spelling[2:]}"]
-    if flag.action in ("store_true", "store_false"):
-        is_negation = flag.action == "store_false" and flag.name != name.replace("-", "_")  # `no_bias: true`
-        return switches_for(flag, bool(value) != is_negation, flags)
-    if flag.takes_many and isinstance(value, list):
-        return [flag.spelling, *map(str, value)]
-    text = "" if flag.type == "bool" and not value else str(value)  # `bool("False")` is true
-    return [f"{flag.spelling}={text}"] if flag.spelling.startswith("--") else [flag.spelling, text]
+    script = script_of(task.assignment.command or []) if style in ("", "hyphens") else None
+    options = flags_of(read_script(task.start_folder / script)) if script else []
+    for name, value in by_dotted_name(params) if style == "hydra" else params.items():
+        flag = f"--{name.replace('_', '-') if style == 'hyphens' else name}"
+        if style == "hydra":
+            yield Argument(name, value, "", [f"{name}={_for_hydra(value)}"])
+        elif style in _PREFIXES:
+            yield Argument(name, value, "", [f"{_PREFIXES[style]}{name}={value}"])
+        elif (option := option_for(flag, options)) and (value is not None or option.default is None):
+            # The script's own spelling, for when there is no hook.
+            yield Argument(name, value, flag, spell(flag, value, options)[0])
+        elif style == "spaced":
+            yield Argument(name, value, flag, [flag, str(value)])
+        elif style == "flags" and isinstance(value, bool):
+            yield Argument(name, value, flag, [flag] * value)
+        else:
+            yield Argument(name, value, flag, [f"{flag}={value}"])
 
 
 def _for_hydra(value: Any) -> str:

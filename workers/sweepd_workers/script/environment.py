@@ -22,7 +22,8 @@ def script_environment(task: Task) -> dict[str, str]:
         f"SWEEPD_PARAM_{re.sub(r'[^A-Z0-9]', '_', name.upper())}": str(value)
         for name, value in by_dotted_name(assignment.params)
     }
-    search_path = [task.working_folder, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    own = dict.fromkeys([task.start_folder, task.working_folder])
+    search_path = [*own, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     return {
         **os.environ,
         **{name: value for name, value in singly.items() if len(value) < LONGEST_VARIABLE},
@@ -35,6 +36,7 @@ def script_environment(task: Task) -> dict[str, str]:
         "SWEEPD_METRIC": assignment.rules.metric.name,
         "SWEEPD_RUNGS": json.dumps(assignment.rules.rungs),
         "SWEEPD_REPORTS": str(task.reports),
+        "SWEEPD_WEIGHTS": json.dumps(task.weights_rules),
         **_rendezvous(),
         "PYTHONUNBUFFERED": "1",
         "PYTHONFAULTHANDLER": "1",
@@ -42,7 +44,7 @@ def script_environment(task: Task) -> dict[str, str]:
             map(str, [*([lay_out_stand_in(task)] if assignment.wandb else []), *search_path])
         ),
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]),
-        "PWD": str(task.working_folder),
+        "PWD": str(task.start_folder),
     }
 
 

@@ -23,15 +23,21 @@ class EventFiles:
     def __init__(self, *folders: Path) -> None:
         """Files that are there already came with the code."""
         self._folders = folders
+        self._ignored: set[Path] = set()
         self._read_up_to = {path: path.stat().st_size for path in self._paths()}
+
+    def ignore(self, folder: Path) -> None:
+        """The hook hears of what is written there."""
+        self._ignored.add(folder.resolve())
 
     def read(self) -> Iterator[tuple[str, int, float]]:
         """The name, step and value of each new scalar."""
-        for path in self._paths():
+        for path in (path for path in self._paths() if path.parent.resolve() not in self._ignored):
             with contextlib.suppress(OSError):
                 for record in self._records(path):
                     with contextlib.suppress(IndexError, KeyError, TypeError, ValueError, struct.error):
-                        yield from ((_name(path, tag), step, value) for tag, step, value in _scalars(record))
+                        for tag, step, value in _scalars(record):
+                            yield scalar_name(path.parent, tag), step, value
 
     def _paths(self) -> list[Path]:
         walks = (found for folder in self._folders for found in os.walk(folder))
@@ -50,9 +56,9 @@ class EventFiles:
                     yield file.read(length)
 
 
-def _name(path: Path, tag: str) -> str:
+def scalar_name(log_folder: Path, tag: str) -> str:
     """Keras and `add_scalars` give each curve of a tag a folder of its own."""
-    folder, flat = path.parent.name, tag.replace("/", "_")
+    folder, flat = log_folder.name, tag.replace("/", "_")
     if folder.startswith(f"{flat}_"):
         return folder
     return f"{folder}/{tag}" if folder in ("val", "valid", "validation", "eval", "test") else tag

@@ -1,98 +1,216 @@
-"""Runs a `command` to its end: passes on what it prints, reports its figures, and stops it when told to."""
+"""Runs a `command` to its end: passes on what it prints, reports its metrics, and stops it when told to."""
 
 import contextlib
+import math
 import os
+import re
 import select
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from typing import IO
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import psutil
 
 from sweepd.errors import InputError, TrialStopped
+from sweepd.findings import DOUBTFUL_SCORE, Findings
+from sweepd.hook import channel
 from sweepd.protocol import Outcome
+from sweepd.scripts.hooking import Frame, Frames, hooked
 from sweepd.spec.from_wandb import RUNTIME
 from sweepd.trial.reporter import Link, Reporter
 from sweepd_workers.channel import Task
 from sweepd_workers.printout import Printout
+from sweepd_workers.script.arguments import CommandLine, Delivery
 from sweepd_workers.script.endings import outcome_of_script
 from sweepd_workers.script.environment import script_environment
 from sweepd_workers.script.memory import ScriptMemory
+from sweepd_workers.script.saved_weights import Moment
 from sweepd_workers.script.sources import Sources
 
 POLL_SECONDS = 0.05
 LAST_READS = 100  # more than a pipe holds, but a stray child could write for ever
 GRACE_SECONDS = 25  # from SIGTERM to SIGKILL
+HALT_SECONDS = 10  # for a script that is out of time to reach its next optimizer step
+LINGER_SECONDS = 5  # for the threads and children that outlive the main thread
+LINGER_SECONDS_WITH_NO_SCORE = 60  # then they may be the training, and still loading its data
 FIRST_MEMORY_SECONDS, LONGEST_MEMORY_SECONDS = 0.1, 30
+
+_EARLY_STOP = re.compile(
+    r"early.?stop(p?ed|ping(?!.*counter))|stop\w* (training )?early|patience (is )?(reach|exc|exh)", re.I
+)
 
 
 class Script:
-    def __init__(self, task: Task, link: Link, gpu_uuid: str | None) -> None:
+    def __init__(self, task: Task, link: Link, gpu_uuid: str | None, is_out_of_time: Callable[[], bool]) -> None:
         self.status: int | None = None
+        self.is_stepping = False
         self._task = task
         self._link = link
+        self._is_out_of_time = is_out_of_time
         self._memory = ScriptMemory(gpu_uuid)
         self._reporter = Reporter(task.assignment.rules, link, self._memory, is_resuming=False)
-        self._sources = Sources(task, self._reporter)
+        self.sources = Sources(task, self._reporter)
+        self.delivery = Delivery()
+        self._hook = task.staging / "hook"
+        self._piped, self._filed, self._events_read = Frames(), Frames(), 0
         self._output = Printout()
-        self._began = time.monotonic()
+        self._began = self._last_work = time.monotonic()
         self._memory_due = FIRST_MEMORY_SECONDS
-        self._deadline: float | None = None
+        self._halt_by = self._kill_at = math.inf
+        self._is_saving = self._was_cut_off = False
+        self._ended: dict[int, tuple[float, int]] = {}  # when each main thread did, and its likely exit status
 
-    def run(self, arguments: Sequence[str]) -> Outcome:
-        with self._start(arguments) as process:
-            assert process.stdout
-            os.set_blocking(process.stdout.fileno(), False)
+    def run(self, command: CommandLine) -> Outcome:
+        pipe, their_end = os.pipe()
+        with os.fdopen(pipe, "rb", buffering=0), self._start(command, their_end) as process:
             try:
                 while process.poll() is None:
-                    self._pass_on(process.stdout, wait=POLL_SECONDS)
+                    self._pass_on(pipe, wait=POLL_SECONDS)
                     self._keep_watch()
             finally:
                 signal_descendants(signal.SIGKILL)
             for _ in range(LAST_READS):
-                if not self._pass_on(process.stdout, wait=0):
+                if not self._pass_on(pipe, wait=0):
                     break
-        self.status = process.returncode or self._sources.exit_code
-        with contextlib.suppress(TrialStopped):
-            self._sources.hear("", is_last=True)
-            if self._reporter.rules.metric.name == RUNTIME:
-                self._reporter.report({RUNTIME: time.monotonic() - self._began}, None)
-        has_metric = self._sources.has_metric or self._reporter.rules.metric.name == RUNTIME
-        return outcome_of_script(self.status, self._output.recent, self._task, self._memory, has_metric=has_metric)
+        for frame in self._piped.rest():
+            self._hear(frame)
+        self.status = process.returncode or self.sources.exit_code
+        if self._was_cut_off:
+            self.status = self._ended.get(process.pid, (0, 0))[1]
+        return self._conclude(self.status, command)
 
-    def _start(self, arguments: Sequence[str]) -> "subprocess.Popen[bytes]":
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "cwd": self._task.working_folder}
+    def _start(self, command: CommandLine, pipe: int) -> "subprocess.Popen[bytes]":
+        task, words = self._task, command.words
         try:
-            return subprocess.Popen(arguments, env=script_environment(self._task), **options)  # type: ignore[call-overload,no-any-return]
-        except OSError as error:
-            fix = "put `python` before it" if arguments[0].endswith(".py") else "check `command`, and the worker's PATH"
-            raise InputError(f"`{arguments[0][:200]}` cannot be run ({error.strerror}); {fix}.") from None
+            environment = script_environment(task)
+            if task.assignment.hook:
+                max_size = task.assignment.checkpoints.max_size if task.assignment.checkpoints.keep else 0
+                environment = hooked(environment, self._hook, pipe, arguments=command.swept, max_size=max_size)
+            if not task.start_folder.is_dir():
+                raise InputError(f"The code has no folder `{task.assignment.cwd}`; correct `cwd`, or ship that folder.")
+            try:
+                return subprocess.Popen(words, stdout=pipe, stderr=pipe, cwd=task.start_folder, env=environment)
+            except OSError as error:
+                fix = "put `python` before it" if words[0].endswith(".py") else "check `command`, and the worker's PATH"
+                raise InputError(f"`{words[0][:200]}` cannot be run ({error.strerror}); {fix}.") from None
+        finally:
+            os.close(pipe)
 
-    def _pass_on(self, pipe: IO[bytes], wait: float) -> bool:
-        data = os.read(pipe.fileno(), 1 << 16) if select.select([pipe], [], [], wait)[0] else None
+    def _conclude(self, status: int, command: CommandLine) -> Outcome:
+        value, notes = self.sources.finish()
+        if self._reporter.rules.metric.name == RUNTIME:
+            value = time.monotonic() - self._began
+            with contextlib.suppress(TrialStopped):
+                self._reporter.report({RUNTIME: value}, None)
+        if (status == 0 or self._link.stopped()) and self._task.assignment.hook:
+            notes += self.delivery.notes(command)
+        if notes:
+            self._link.tell(Findings(notes=notes))
+        outcome = outcome_of_script(status, self._output.recent, self._task, self._memory, has_metric=value is not None)
+        if outcome.state != "completed" or value is None:
+            return outcome
+        with contextlib.suppress(OSError):
+            self.sources.weights.keep(value, self._task.weights)
+        is_cut_short = bool(_EARLY_STOP.search(self._output.recent[-2_000:]))
+        return outcome.model_copy(update={"value": value, "is_cut_short": is_cut_short})
+
+    def _pass_on(self, pipe: int, wait: float) -> bool:
+        data = os.read(pipe, 1 << 16) if select.select([pipe], [], [], wait)[0] else None
         if data == b"":  # it has closed its output, and is probably about to exit
             time.sleep(wait / 10)
-        if data:
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
-            self._output.add(data)
-        with contextlib.suppress(TrialStopped):
-            self._sources.hear(self._output.latest if data else "")
+        for frame in (*self._filed.read(self._new_events()), *self._piped.read(data or b"")):
+            self._hear(frame)
+        sys.stdout.buffer.flush()
+        self.sources.look()
         return bool(data)
+
+    def _new_events(self) -> bytes:
+        with contextlib.suppress(OSError), (self._hook / "events").open("rb") as file:
+            file.seek(self._events_read)
+            data = file.read()
+            self._events_read += len(data)
+            return data
+        return b""
+
+    def _hear(self, frame: Frame) -> None:
+        if isinstance(frame.content, bytes):
+            sys.stdout.buffer.write(frame.content)
+            self._output.add(frame.content)
+            self.sources.hear_text(self._output.latest, frame)
+            return
+        event, now = frame.content, time.monotonic()
+        self.sources.hear_event(event, frame)
+        self.delivery.hear(event)
+        if "ended" in event:
+            self._ended[frame.pid] = now, event["ended"]
+        if "failure" in event:
+            message = f"sweepd's hook failed in part, and the script went on ({event['failure']})."
+            self._reporter.note("hook_failed", f"{message} If it misbehaves, set `hook: false`.")
+        if event.keys() & {"stepping", "saving"}:
+            self._link.beat()
+            self._last_work = now
+        if frame.role != channel.BYSTANDER:
+            self._hear_speaker(event, frame)
+
+    def _hear_speaker(self, event: Mapping[str, Any], frame: Frame) -> None:
+        self.is_stepping |= "stepping" in event
+        self._is_saving = event.get("saving", self._is_saving)
+        if "halted" in event:
+            self._halt_by = 0
+        if "note" in event:
+            self._reporter.note(*event["note"])
+        if "settings" in event:
+            self.sources.progress.hear_settings(event["settings"])
+        if "copy" in event:
+            self.sources.weights.hear_copy(
+                self._hook / event["copy"], event["file_name"], Moment(frame.pid, frame.moment)
+            )
+        if "lingering" in event:
+            self._reporter.note("lingered", f"Its main thread ended, and sweepd then ended {event['lingering']}.")
+            if self.sources.scored_at > self._ended[frame.pid][0] + POLL_SECONDS:
+                message = "It was still giving scores after its main thread had ended, when sweepd ended the rest."
+                self._reporter.note(DOUBTFUL_SCORE, f"{message} Have the main thread wait for the training.")
 
     def _keep_watch(self) -> None:
         now = time.monotonic()
         if now - self._began >= self._memory_due:
             self._memory_due += min(self._memory_due / 2, LONGEST_MEMORY_SECONDS)
             self._reporter.report_memory()
-        if self._deadline is None and self._link.stopped():
-            self._deadline = now + GRACE_SECONDS
-            signal_descendants(signal.SIGTERM)
-        elif self._deadline and now > self._deadline:
+        if now > self._kill_at:
             signal_descendants(signal.SIGKILL)
+        elif self._kill_at == math.inf and (self._link.stopped() or self._has_halted(now)):
+            self._kill_at, self._was_cut_off = now + GRACE_SECONDS, not self._link.stopped()
+            signal_descendants(signal.SIGTERM)
+            (self._hook / "halt").unlink(missing_ok=True)
+        self._end_what_lingers(now)
+
+    def _has_halted(self, now: float) -> bool:
+        """A script that is out of time is stopped where its last score and its saved weights agree, if it can be."""
+        if not self._is_out_of_time():
+            return False
+        if self._halt_by == math.inf:
+            self._halt_by = now + HALT_SECONDS * self.is_stepping
+            if self.is_stepping:
+                (self._hook / "halt").touch()
+        return now >= self._halt_by + HALT_SECONDS * self._is_saving
+
+    def _end_what_lingers(self, now: float) -> None:
+        """The hook stops waiting for them at SIGURG. A process that cannot even hear that is killed."""
+        for pid, (ended_at, status) in list(self._ended.items()):
+            patience = LINGER_SECONDS if self.sources.has_metric or status else LINGER_SECONDS_WITH_NO_SCORE
+            overdue = now - max(ended_at, self._last_work) - patience
+            if overdue < 0 or (self._is_saving and overdue < LINGER_SECONDS_WITH_NO_SCORE):
+                continue
+            process = next((each for each in psutil.Process().children(recursive=True) if each.pid == pid), None)
+            if process is None:
+                del self._ended[pid]
+                continue
+            with contextlib.suppress(psutil.Error):
+                self._was_cut_off |= overdue > GRACE_SECONDS and process.ppid() == os.getpid()
+                process.send_signal(signal.SIGKILL if overdue > GRACE_SECONDS else signal.SIGURG)
 
 
 def signal_descendants(number: int) -> None:

@@ -70,7 +70,10 @@ def numbers_in(data: Mapping[Any, Any], above: str = "") -> Iterator[tuple[str, 
 
 
 def send(**news: Any) -> None:
-    """In a function's trial there is no file, but a `sweepd` that is imported."""
+    """Through the hook, or else a file. In a function's trial there is neither, but a `sweepd` that is imported."""
+    if "_sweepd_hook.channel" in sys.modules:
+        sys.modules["_sweepd_hook.channel"].send(**json.loads(json.dumps(news)))
+        return
     if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) != "0":
         return
     if path := os.environ.get("SWEEPD_REPORTS"):

@@ -1,0 +1,178 @@
+"""Hears of a script's optimizer steps, of the weights that it saves and loads, and of its TensorBoard scalars."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+import time
+import weakref
+
+from . import channel, weights
+from .patching import guarded, wrap
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+LOOK_SECONDS = 0.05  # between looks for the worker's order to stop
+BEAT_SECONDS = 1
+LONGEST_HALT_SECONDS = 10
+LOADS_APART = 5  # times what a copy took, for scripts that load at every step, as meta-learning does
+
+copies_saves = True  # a framework's callback turns this off, since it keeps the weights itself
+
+
+class _Training:
+    def __init__(self) -> None:
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.has_read_a_file = False  # since the last step
+        self.saves = 0
+        self.next_look = self.next_beat = self.next_restore = 0.0
+
+
+_training = _Training()
+
+
+def watch_torch(torch: Any) -> None:
+    wrap(torch.optim.Optimizer, "__init__", after=_hear_new_optimizer)
+    wrap(torch.nn.Module, "load_state_dict", after=_hear_restoring)
+    wrap(torch.serialization, "save", before=_hear_saving, after=_hear_saved)
+    wrap(torch.serialization, "load", after=_hear_reading)
+    torch.save, torch.load = torch.serialization.save, torch.serialization.load
+
+    hear_step, is_compiling = guarded(_hear_step), getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+
+    def before_step(*_: object) -> None:
+        if not is_compiling():
+            hear_step()
+
+    register = getattr(sys.modules["torch.optim.optimizer"], "register_optimizer_step_pre_hook", None)
+    if register:  # from torch 2.0 on
+        register(before_step)
+
+
+def watch_safetensors(safetensors: Any) -> None:
+    wrap(safetensors, "save_file", _hear_saving, lambda tensors, filename, *_, **__: _hear_saved(tensors, filename))
+    wrap(safetensors, "load_file", after=_hear_reading)
+
+
+def watch_tensorboard(writers: Any) -> None:
+    """Every scalar passes through a `FileWriter`, which holds it back for up to two minutes."""
+
+    def hear_writer(writer: Any, *_: object, **__: object) -> None:
+        channel.send(source="tensorboard", folder=os.path.abspath(writer.get_logdir()))
+
+    def hear_summary(writer: Any, summary: Any, global_step: Any = None, *_: object, **__: object) -> None:
+        found = {each.tag: number for each in summary.value for number in _numbers_of(each)}
+        if found:
+            step = None if global_step is None else int(global_step)
+            channel.send(source="tensorboard", folder=os.path.abspath(writer.get_logdir()), values=found, step=step)
+
+    wrap(writers.FileWriter, "__init__", after=hear_writer)
+    wrap(writers.FileWriter, "add_summary", after=hear_summary)
+
+
+def _numbers_of(value: Any) -> list[float]:
+    if value.WhichOneof("value") == "simple_value":
+        return [value.simple_value]
+    numbers = [*value.tensor.float_val, *value.tensor.double_val]
+    return numbers if len(numbers) == 1 else []
+
+
+def _hear_new_optimizer(optimizer: Any, *_: object, **__: object) -> None:
+    if channel.settings["describes"]:  # `sweepd init` asked for its flags, and it has begun to train
+        os._exit(0)
+    _training.optimizers.add(optimizer)
+    channel.moment = max(channel.moment, channel.UNTRAINED)
+
+
+def _hear_step() -> None:
+    now = time.monotonic()
+    if now >= _training.next_look:
+        _training.next_look = now + LOOK_SECONDS
+        _halt_if_told(now + LONGEST_HALT_SECONDS)
+    channel.moment = max(channel.moment, channel.UNTRAINED) + 1
+    _training.has_read_a_file = False
+    if now >= _training.next_beat:
+        _training.next_beat = now + BEAT_SECONDS
+        channel.send(stepping=True)
+
+
+def _halt_if_told(deadline: float) -> None:
+    """Before a step, the last score has been printed and its weights saved. So this is where to be stopped."""
+    order = os.path.join(channel.settings["folder"], "halt")
+    if channel.role() != channel.BYSTANDER and os.path.exists(order):
+        channel.send(halted=True)
+        while os.path.exists(order) and time.monotonic() < deadline:  # the worker removes it after its signal
+            time.sleep(LOOK_SECONDS)
+
+
+def _hear_reading(*_: object, **__: object) -> None:
+    _training.has_read_a_file = True
+
+
+def _hear_restoring(model: Any, *_: object, **__: object) -> None:
+    """Loading into a target network or a moving average is part of a step. Loading the best model is news."""
+    if channel.moment <= channel.UNTRAINED:
+        return
+    groups = [group for optimizer in _training.optimizers for group in optimizer.param_groups]
+    trained = {id(parameter) for group in groups for parameter in group["params"]}
+    if _training.has_read_a_file or any(id(parameter) in trained for parameter in model.parameters()):
+        channel.moment += 1
+        if _is_copying() and time.monotonic() >= _training.next_restore:
+            began = time.monotonic()
+            _copy(weights.plain_state_dict(model), None)
+            _training.next_restore = time.monotonic() + (time.monotonic() - began) * LOADS_APART
+
+
+def _hear_saving(*_: object, **__: object) -> None:
+    channel.send(saving=True)
+
+
+def _hear_saved(obj: Any, f: Any, *_: object, **__: object) -> None:
+    """The script may overwrite or delete its file, so the weights in it are copied."""
+    try:
+        path = f if isinstance(f, (str, os.PathLike)) else getattr(f, "name", None)
+        states = _state_dicts_in(obj) if isinstance(path, (str, os.PathLike)) and _is_copying() else {}
+        if states:
+            _copy(next(iter(states.values())) if len(states) == 1 else states, os.path.basename(str(path)))
+    finally:
+        channel.send(saving=False)
+
+
+def _is_copying() -> bool:
+    return copies_saves and bool(channel.settings["max_size"]) and channel.role() != channel.BYSTANDER
+
+
+def _copy(states: Any, file_name: str | None) -> None:
+    if weights.size_of(states) <= channel.settings["max_size"]:
+        _training.saves += 1
+        copy = f"weights-{os.getpid()}-{_training.saves}"
+        weights.write(states, os.path.join(channel.settings["folder"], copy), channel.settings["max_size"])
+        channel.send(copy=copy, file_name=file_name)
+
+
+def _state_dicts_in(saved: Any) -> dict[str, dict[str, Any]]:
+    """What was saved, if that is a model or its state dict; or else those of its entries that are."""
+    entries = saved if isinstance(saved, dict) else dict(enumerate(saved)) if type(saved) in (list, tuple) else {}
+    found = {"": _as_state_dict(saved)}
+    if not found[""]:
+        found = {str(key): _as_state_dict(entry) for key, entry in entries.items()}
+    return {key: state for key, state in found.items() if state}
+
+
+def _as_state_dict(saved: Any) -> dict[str, Any]:
+    torch = sys.modules["torch"]
+    if isinstance(saved, torch.nn.Module):
+        return weights.plain_state_dict(saved)
+    if not (isinstance(saved, dict) and all(isinstance(key, str) for key in saved)):
+        return {}
+    has_layers = any(key.endswith(("weight", "bias")) for key in saved) and all(map(torch.is_tensor, saved.values()))
+    if not (has_layers or hasattr(saved, "_metadata")):
+        return {}
+    state = {key.replace("_orig_mod.", ""): value for key, value in saved.items()}
+    parallel = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel
+    if all(key.startswith("module.") for key in state) and any(type(each) in parallel for each in gc.get_objects()):
+        state = weights.without_prefix(state, "", "module.")
+    return weights.on_cpu(state)

@@ -1,0 +1,180 @@
+"""Keeps the weights that earned a trial's score, in a form that loads into the plain model."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import shutil
+import sys
+import time
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable, Mapping, Sequence
+
+    Writer = Callable[[str], None]  # puts a framework's own checkpoint in a folder
+
+WEIGHTS, ABOUT, CHECKPOINT = "weights.pt", "about.json", "checkpoint"
+
+# With `summary: last` the final weights are nearly always the right ones, so saving earlier ones is only insurance.
+# Its price is guessed, not tuned.
+SHARE_SPENT = 0.02
+FREE_SECONDS = 0.05
+GUESSED_BYTES_PER_SECOND = 500e6
+
+# The classes that put a prefix on the keys of the model inside them.
+_WRAPPERS = {
+    "OptimizedModule": "_orig_mod",
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "AveragedModel": "module",
+}
+
+
+class WeightsKeeper:
+    """Is offered the models at each report of the sweep's metric. Its folder always holds one whole set."""
+
+    def __init__(
+        self, folder: str, *, goal: str, summary: str, max_size: int, may_be_cut: bool, note: Callable[[str, str], None]
+    ) -> None:
+        self._folder = folder
+        self._sign = 1 if goal == "minimize" else -1
+        self._keeps_best = summary == "best"
+        self._never_skips = self._keeps_best or may_be_cut
+        self._max_size = max_size
+        self._note = note
+        self._began = time.monotonic()
+        self._spent = 0.0
+        self._cost: float | None = None
+        self._latest: tuple[float, str, list[Any]] | None = None  # a report's value, moment and fingerprint
+        self._is_saved = self._has_failed = False
+
+    def offer(self, value: float, moment: str, models: Sequence[Any], checkpoint: Writer | None = None) -> None:
+        if not (models and math.isfinite(value)):
+            return
+        self._latest, self._is_saved = (value, moment, fingerprint(models)), False
+        kept = self._kept_value() if self._keeps_best else None
+        is_beaten = kept is not None and self._sign * kept <= self._sign * value
+        if not is_beaten and (self._never_skips or self._can_afford(models)):
+            self._save(value, moment, models, checkpoint)
+            self._is_saved = True
+
+    def finish(self, models: Sequence[Any], checkpoint: Writer | None = None, returned: float | None = None) -> None:
+        """Saves the final weights, unless those that earned the score are kept. A `returned` number is the score."""
+        has_scoring_weights = self._is_saved or (self._keeps_best and self._kept_value() is not None)
+        if not models or (has_scoring_weights and returned in (None, self._kept_value())):
+            return
+        if self._latest and not self.have_changed(models):
+            self._save(*self._latest[:2], models, checkpoint)
+        else:
+            self._save(None, "the end of training", models, checkpoint)
+        self._is_saved = True
+
+    def have_changed(self, models: Sequence[Any]) -> bool:
+        """Since the last report."""
+        return self._latest is not None and self._latest[2] != fingerprint(models)
+
+    def note_restored(self, metric: str) -> None:
+        if not self._keeps_best:
+            self._note(
+                "restored_weights",
+                f"Other weights were loaded after its last `{metric}`, and it is still ranked by that. If they are "
+                "its best ones, rank by those: add `summary: best` to `metric`.",
+            )
+
+    def _kept_value(self) -> float | None:
+        """From the disk, since an earlier attempt or another process may have kept it."""
+        try:
+            with open(os.path.join(self._folder, ABOUT)) as file:
+                value: float | None = json.load(file)["value"]
+        except OSError:
+            return None
+        return value
+
+    def _can_afford(self, models: Sequence[Any]) -> bool:
+        if self._cost is None:
+            self._cost = size_of([model.state_dict() for model in models]) / GUESSED_BYTES_PER_SECOND
+        return self._spent + self._cost <= FREE_SECONDS + SHARE_SPENT * (time.monotonic() - self._began)
+
+    def _save(self, value: float | None, moment: str, models: Sequence[Any], checkpoint: Writer | None) -> None:
+        if self._has_failed:
+            return
+        began, draft = time.monotonic(), self._folder + ".new"
+        try:
+            os.makedirs(os.path.join(draft, CHECKPOINT), exist_ok=True)
+            states = [plain_state_dict(model) for model in models]
+            write(states if len(states) > 1 else states[0], os.path.join(draft, WEIGHTS), self._max_size)
+            with open(os.path.join(draft, ABOUT), "w") as file:
+                json.dump({"value": value, "moment": moment}, file)
+            if checkpoint:
+                self._write_checkpoint(checkpoint, os.path.join(draft, CHECKPOINT))
+            shutil.rmtree(self._folder, ignore_errors=True)
+            os.rename(draft, self._folder)
+        except Exception as error:
+            self._has_failed = True
+            shutil.rmtree(draft, ignore_errors=True)
+            self._note("weights_not_kept", f"Its weights from {moment} were not kept: {_explain(error)}.")
+        self._cost = time.monotonic() - began
+        self._spent += self._cost
+
+    def _write_checkpoint(self, checkpoint: Writer, folder: str) -> None:
+        try:
+            checkpoint(folder)
+        except Exception as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            self._note("checkpoint_not_kept", f"Only its weights are kept, with no checkpoint: {_explain(error)}.")
+
+
+def plain_state_dict(model: Any) -> dict[str, Any]:
+    """On the CPU, and with the keys that it would have if nothing had wrapped it or any part of it."""
+    state = dict(model.state_dict())
+    for path, module in reversed(list(model.named_modules(remove_duplicate=False))):  # the innermost first
+        inner = next((_WRAPPERS[kind.__name__] for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS), None)
+        if inner:
+            outer = f"{path}." if path else ""
+            state.pop(f"{outer}n_averaged", None)
+            state = without_prefix(state, outer, f"{inner}.")
+    return on_cpu(state)
+
+
+def without_prefix(state: Mapping[str, Any], outer: str, prefix: str) -> dict[str, Any]:
+    whole = outer + prefix
+    return {outer + key[len(whole) :] if key.startswith(whole) else key: value for key, value in state.items()}
+
+
+def on_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value.cpu() if hasattr(value, "cpu") else value for key, value in state.items()}
+
+
+def write(states: Any, path: str, max_size: int) -> None:
+    if size_of(states) > max_size:
+        raise ValueError(f"their {size_of(states):,} bytes are more than `checkpoints.max_size`")
+    save = sys.modules["torch"].save
+    with open(path, "wb") as file:
+        getattr(save, "__wrapped__", save)(states, file)  # the hook listens only for the script's own saves
+
+
+def size_of(state: Any) -> int:
+    """Of its tensors, counting shared ones once."""
+    sizes, waiting = {}, [state]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, (dict, list, tuple)):
+            waiting += item.values() if isinstance(item, dict) else item
+        elif hasattr(item, "data_ptr") and not item.is_sparse:
+            sizes[item.data_ptr()] = item.numel() * item.element_size()
+    return sum(sizes.values())
+
+
+def fingerprint(models: Sequence[Any]) -> list[Any]:
+    """A few of the trained numbers, which any step or load all but surely changes."""
+    found = [each for model in models for each in model.parameters() if type(each).__name__ == "Parameter"]
+    found = [each for each in found if each.requires_grad] or found
+    tensors = [each.detach().flatten() for each in found[:: len(found) // 6 + 1] + found[-1:]]
+    return [repr(each[:: len(each) // 8 + 1].tolist()) for each in tensors]
+
+
+def _explain(error: Exception) -> str:
+    text = " ".join(str(error).split())[:300].rstrip(".")
+    return text if type(error) is ValueError else f"{type(error).__name__}: {text}"

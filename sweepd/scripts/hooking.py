@@ -1,0 +1,93 @@
+"""The outer end of `sweepd.hook`: puts it in a script's environment, and takes apart what it sends."""
+
+import marshal
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sweepd.hook import channel
+
+PACKAGE = Path(channel.__file__).parent
+
+_HEADER = re.compile(re.escape(channel.MARK) + rb"([01]) (\d{1,10}) ([012]) (\d{1,18}) (\d{1,9})\n")
+_LONGEST_HEADER = len(channel.MARK) + 50
+
+
+class Argument(NamedTuple):
+    """A swept value on the command line."""
+
+    name: str
+    value: Any
+    flag: str  # what the parser's option should be called
+    words: list[str]
+
+
+class Frame(NamedTuple):
+    """One write. Output that came by no hook, such as a shell's, is the main process's, with a `pid` of 0."""
+
+    content: bytes | dict[str, Any]  # output, or an event
+    pid: int = 0
+    role: int = channel.MAIN
+    moment: int = channel.NO_OPTIMIZER
+
+
+def hooked(
+    environment: Mapping[str, str],
+    folder: Path,
+    pipe: int,
+    *,
+    arguments: Sequence[Argument] = (),
+    max_size: int = 0,
+    describes: bool = False,
+) -> dict[str, str]:
+    """Lays the hook out in a new `folder`. `pipe` is the end that the script will write its output to."""
+    folder.mkdir()
+    (folder / "_sweepd_hook").symlink_to(PACKAGE)
+    (folder / "sitecustomize.py").symlink_to(PACKAGE / "sitecustomize.py")
+    status = os.fstat(pipe)
+    settings = {
+        "pipe": (status.st_dev, status.st_ino),
+        "arguments": [argument._asdict() for argument in arguments],
+        "max_size": max_size,
+        "describes": describes,
+    }
+    (folder / "settings").write_bytes(marshal.dumps(settings, channel.MARSHAL_VERSION))
+    search_path = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
+    inherited = {name: value for name, value in environment.items() if name != channel.PARENT}
+    return {**inherited, "PYTHONPATH": search_path, "SWEEPD_HOOK": str(folder)}
+
+
+class Frames:
+    """Splits a stream into frames, however it is cut into chunks."""
+
+    def __init__(self) -> None:
+        self._unfinished = b""
+
+    def read(self, data: bytes) -> Iterator[Frame]:
+        data, start, search_from = self._unfinished + data, 0, 0
+        while (mark := data.find(channel.MARK, search_from)) >= 0:
+            if not (header := _HEADER.match(data, mark)):
+                if len(data) - mark < _LONGEST_HEADER and b"\n" not in data[mark:]:
+                    break
+                search_from = mark + 1
+                continue
+            kind, pid, role, moment, size = map(int, header.groups())
+            if header.end() + size > len(data):
+                break
+            if mark > start:
+                yield Frame(data[start:mark])
+            start = search_from = header.end() + size
+            payload = data[header.end() : start]
+            yield Frame(marshal.loads(payload) if kind == channel.EVENT else payload, pid, role, moment)
+        else:
+            cut_short = (size for size in range(1, len(channel.MARK)) if data[start:].endswith(channel.MARK[:size]))
+            mark = len(data) - next(cut_short, 0)
+        self._unfinished = data[mark:]
+        if mark > start:
+            yield Frame(data[start:mark])
+
+    def rest(self) -> Iterator[Frame]:
+        if self._unfinished:
+            yield Frame(self._unfinished)

@@ -1,0 +1,79 @@
+"""What share of its training a script has done: from its framework, or a printed or known total, or else by count."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from sweepd.protocol import Rules
+from sweepd.scripts.printed import Reading
+from sweepd.trial.progress import Progress
+
+_EPOCHS = re.compile(r"((n|nb|num|max|total|num_train|train|training)_?)?epochs?")
+_STEPS = re.compile(
+    r"((n|num|max|total)_?)?(train(ing)?_)?(steps|iters|iterations|timesteps|updates)|(n|num|max|total)_(iter|step)"
+)
+
+
+class Place(NamedTuple):
+    position: float
+    length: float | None
+
+
+class Landmarks(NamedTuple):
+    """What was known of the training when a report was made."""
+
+    trainings: float | None = None  # done, by a framework's word
+    printed: Reading | None = None  # the last line that showed a position
+
+
+class ScriptProgress:
+    def __init__(self, rules: Rules, params: Mapping[str, Any]) -> None:
+        self.landmarks = Landmarks()
+        self.trainings_begun = 0
+        # The sweep has a length of its own if the user gave one, or if a trial ran beyond its total, as folds do.
+        self._trusts_totals = rules.length is None
+        self._has_set_length = rules.metric.reports is not None
+        self._totals: dict[re.Pattern[str], float] = {}
+        self.hear_settings(params)
+
+    def hear_settings(self, settings: Mapping[str, Any]) -> None:
+        """The parameters, or what the script's parser made of its command line."""
+        for pattern in (_EPOCHS, _STEPS):
+            names = [name for name in settings if pattern.fullmatch(name.rpartition(".")[2].lower().replace("-", "_"))]
+            totals = {settings[name] for name in names if type(settings[name]) is int and 0 < settings[name] < 1e18}
+            if len(totals) == 1:
+                self._totals[pattern] = totals.pop()
+
+    def hear_printed(self, reading: Reading) -> None:
+        if reading.position is not None:
+            self.landmarks = self.landmarks._replace(printed=reading)
+
+    def hear_framework(self, position: float, length: float) -> None:
+        done = max(self.trainings_begun - 1, 0) + min(position / length, 1)
+        self.landmarks = self.landmarks._replace(trainings=done)
+
+    def place(self, seen: Landmarks, count: Progress, epoch: float | None, step: int | None, is_printed: bool) -> Place:
+        """Of a report, which `count` has been advanced by."""
+        if seen.trainings is not None:
+            is_whole = self._has_set_length or (self._trusts_totals and seen.trainings <= 1)
+            return Place(min(seen.trainings, 1), 1) if is_whole else Place(seen.trainings, None)
+        printed = seen.printed if is_printed or epoch is None else None
+        in_epochs = (printed.epoch if printed else epoch) is not None
+        if printed and printed.position is not None:
+            position = printed.position
+            if not is_printed and in_epochs:  # it may be logged just before its epoch is printed
+                position = max(position, min(count.reports, position + 1))
+            elif not is_printed and position <= (step or 0):
+                position = step or 0
+        else:
+            position = count.position if in_epochs else step or 0
+        if count.has_baseline and not count.reports:
+            position = 0
+        elif count.has_baseline and is_printed and in_epochs:
+            position = min(position, max(count.position, 1))
+        total = (printed and printed.length) or self._totals.get(_EPOCHS if in_epochs else _STEPS)
+        if total and self._trusts_totals and (printed or in_epochs or step is not None):
+            if position <= total + 1:  # a loop may well end on one more
+                return Place(min(position, total), total)
+            self._trusts_totals = False
+        return Place(position if is_printed and in_epochs else count.position, None)
