@@ -301,3 +301,25 @@ def test_a_trial_outranked_in_mid_blow_up_is_called_diverged():
     assert verdict_on(spec(), [1e6], {"val_loss": [1, 1e5, 1e6]}, rivals(1, 2, 3)).state == "diverged"
     assert verdict_on(spec(), [1e6], {"val_loss": [1, 1, 1e6]}, rivals(1, 2, 3)).state == "pruned"  # may be a spike
     assert verdict_on(spec(), [1e6], {"val_loss": [1, 1e5, 1e6]}, []) is None
+
+
+@pytest.mark.parametrize("search", ["auto", "sobol", "tpe", "gp"])
+def test_no_sampler_but_random_repeats_a_configuration(search):
+    parameters = {"a": [1, 2, 3, 4], "b": ["x", "y"], "c": {"values": [0.1, 0.2, 0.3], "when": {"b": "x"}}}
+    sweep = spec(parameters, search=search, constraints=["a * c < 0.85"], budget=40)
+
+    past = play(sweep, lambda params: ("running", None) if params["a"] == 4 else ("completed", params["a"]))
+
+    assert len(past) == len(set(settings(past))) == 14
+    assert suggest(sweep, past) is None
+    assert spec(parameters, search="random", budget=40).max_trials == 40
+
+
+def test_in_place_of_a_repeat_tpe_tries_a_neighbour():
+    square = {name: {"min": 0, "max": 7} for name in "xy"}
+    sweeps = [spec(square, search="tpe", budget=28, seed=seed) for seed in range(3)]
+    played = [
+        play(sweep, lambda params: ("completed", abs(params["x"] - 5) + abs(params["y"] - 2))) for sweep in sweeps
+    ]
+    distances = [trial.value for past in played for trial in past[10:]]
+    assert sum(distances) / len(distances) < 3  # 3.3 with fresh draws

@@ -10,6 +10,7 @@ from sweepd.protocol import AttemptInfo, Event, Page, SweepInfo, TrialFiles, Tri
 from sweepd.spec import SweepSpec
 from sweepd.spec.document import Document
 from sweepd.spec.mistakes import Mistake, got
+from sweepd.text import listed, shortened
 from sweepd_api.queue.steering import require_code
 from sweepd_api.store import FileStore, Store, Transaction, TrialRow
 from sweepd_api.summaries import attempt_info, sweep_info, trial_info
@@ -119,9 +120,21 @@ def _warm_start(tx: Transaction, id_or_name: str, spec: SweepSpec) -> str:
     old = tx.sweeps.find(id_or_name) or next(iter(named), None)
     if old is None:
         raise Refused(f"warm_start: there is no sweep `{id_or_name}` here; `sweepd status` lists them.", 422)
-    if old.spec.metric.goal != spec.metric.goal or not old.spec.parameters.keys() & spec.space.axes.keys():
-        raise Refused(f"warm_start: sweep {old.id} has another goal, or none of these parameters; name another.", 422)
+    if obstacle := _why_nothing_to_learn(old.spec, spec):
+        raise Refused(f"warm_start: sweep {old.id} {obstacle}", 422)
     return old.id
+
+
+def _why_nothing_to_learn(old: SweepSpec, new: SweepSpec) -> str | None:
+    shared = [name for name in new.parameters if name in old.parameters]
+    if old.metric.goal != new.metric.goal:
+        return f"has another goal ({old.metric.goal}, not {new.metric.goal}); name another, or correct `metric.goal`."
+    if not shared:
+        return "has none of these parameters; name another."
+    if not new.space.axes.keys() & shared:
+        constants = shortened(listed(f"`{name}`" for name in shared), 200)
+        return f"shares only {constants}, which this sweep holds constant; give a range, or remove `warm_start`."
+    return None
 
 
 def _page(rows: Sequence[Row], limit: int, cursor: Callable[[Row], int], item: Callable[[Row], Item]) -> Page[Item]:

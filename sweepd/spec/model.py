@@ -248,7 +248,7 @@ class SweepSpec(Section):
     @property
     def distinct_trials(self) -> int | None:
         """The most that a search which repeats no setting can run."""
-        return self.grid_size if self.search in ("grid", "auto") else None
+        return None if self.search == "random" else self.grid_size
 
     def without_secrets(self) -> Self:
         hidden = "(hidden)"

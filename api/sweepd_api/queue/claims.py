@@ -153,7 +153,7 @@ def _carry_out(tx: Transaction, sweep: SweepRow, choice: _Choice) -> TrialRow | 
         why = f"No trial has completed, so it runs trial {trial.number} again, in full."
         return trial if trial.state == "paused" else add_extra(tx, sweep.id, trial.params, why, retry_of=trial.number)
     if choice.params is not None:
-        return tx.trials.add(sweep.id, choice.trial_count, choice.params, tx.now)
+        return tx.trials.add(sweep.id, choice.trial_count, choice.params, tx.now, space_version=sweep.space_version)
     if step:
         tx.sweeps.update(sweep.id, distinct_trials=choice.trial_count - sweep.retries)
     scheduling.advance(tx, sweep.id)

@@ -6,9 +6,11 @@ from typing import Any
 
 from sweepd.errors import Refused, SpecError
 from sweepd.protocol import END_STATES
+from sweepd.spec import SweepSpec
 from sweepd.spec.editing import edited
 from sweepd.spec.mistakes import got
 from sweepd.spec.model import MAX_TRIALS
+from sweepd.spec.values import identity
 from sweepd.text import shortened, storable
 from sweepd_api.queue import scheduling
 from sweepd_api.queue.transitions import add_extra, end_sweep, end_trial, rung_values
@@ -74,11 +76,13 @@ def edit(store: Store, sweep_id: str, changes: Mapping[str, Any]) -> None:
         _require_unended(_reopened(tx, before), "edited")
         trials, distinct = tx.trials.of(sweep_id), spec.distinct_trials
         if distinct is not None:
-            outside = sum(not (trial.is_extra or spec.space.contains(trial.params)) for trial in trials)
-            distinct = min(distinct + outside, MAX_TRIALS)
+            searched = [trial.params for trial in trials if not trial.is_extra]
+            covered = {identity(params) for params in searched if spec.space.contains(params)}
+            distinct = min(len(searched) + distinct - len(covered), MAX_TRIALS)
         if spec.search == "grid" and "budget" not in changes and spec.budget.trials == before.most_distinct:
             spec = spec.model_copy(update={"budget": spec.budget.model_copy(update={"trials": distinct})})  # all of it
-        sweep = tx.sweeps.update(sweep_id, spec=spec.stored(), distinct_trials=distinct)
+        version = before.space_version + (_space_of(spec) != _space_of(before.spec))
+        sweep = tx.sweeps.update(sweep_id, spec=spec.stored(), distinct_trials=distinct, space_version=version)
         for trial in trials if spec.budget != before.spec.budget else ():  # its rungs depend on its budget
             tx.trials.update(trial.id, rungs=rung_values(tx, sweep, trial))
         for trial in trials:
@@ -101,6 +105,10 @@ def delete(store: Store, files: FileStore, sweep_id: str) -> None:
 def require_code(files: FileStore, code: str) -> None:
     if not files.has_code(code):
         raise Refused(f"code: expected null, or the id that POST /api/v1/code gave for an archive, {got(code)}.", 422)
+
+
+def _space_of(spec: SweepSpec) -> str:
+    return identity(spec.model_dump(mode="json", include={"parameters", "constraints"}))
 
 
 def _excuse_failures(tx: Transaction, sweep: SweepRow) -> None:

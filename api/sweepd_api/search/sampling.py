@@ -26,6 +26,7 @@ REACH_PER_TRIAL = 1 / 8
 MOST_FEATURES = 20  # beyond these, TPE does the work of the Gaussian process
 GOOD_SHARE = 0.1  # TPE imitates this share of the trials, so that many must have survived
 REDRAWS = 8
+NEIGHBOURS = 200
 MOST_AVOIDED = 256  # the latest; by then the earlier ones are everywhere
 MOST_TOLD = 512  # to Optuna's samplers, whose studies are slow to build
 MOST_SKIPPED_CELLS = 40 * MOST_ENUMERATED
@@ -63,7 +64,7 @@ class _Choosing:
 
     def _is_wanted(self, params: Params) -> bool:
         """Every trial has the same seed, so running a setting again would teach nothing."""
-        is_repeat = self._spec.search in ("auto", "grid") and self._past.has_tried(params)
+        is_repeat = self._spec.search != "random" and self._past.has_tried(params)
         return not is_repeat and self._space.allows(params)
 
     def _starts(self) -> Iterator[Params]:
@@ -134,7 +135,16 @@ class _Choosing:
         sampler = GPSampler if self._spec.search == "gp" else TPESampler
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             samplers = [sampler(seed=self._seed(draw), n_startup_trials=1) for draw in range(REDRAWS)]
-        yield from (self._ask(each, trials) for each in samplers)
+        for each in samplers:
+            yield (params := self._ask(each, trials))
+            if self._past.has_tried(params):  # asked again, it would mostly say the same
+                yield from self._around(params)
+
+    def _around(self, params: Params) -> Iterator[Params]:
+        """Random neighbours, from near to far."""
+        generator, centre = np.random.default_rng(self._seed(0)), self._cube.positions([params])
+        steps = generator.normal(size=(NEIGHBOURS, centre.size)) * np.geomspace(0.01, 1, NEIGHBOURS)[:, None]
+        return map(self._cube.settings, (centre + steps[np.linalg.norm(steps, axis=1).argsort()]).clip(0, 1))
 
     def _spread_out(self) -> Iterator[Params]:
         """Sobol points. With `auto` the first keep near the middle, where people put what they expect to work."""
@@ -143,7 +153,9 @@ class _Choosing:
         sequence = qmc.Sobol(len(self._space.axes), rng=self._spec.seed)
         if number:
             sequence.fast_forward(number)
-        yield self._space.at((0.5 + (sequence.random(1)[0] - 0.5) * reach).tolist())
+        yield (params := self._space.at((0.5 + (sequence.random(1)[0] - 0.5) * reach).tolist()))
+        if self._spec.search == "sobol" and self._past.has_tried(params):
+            yield from self._around(params)
 
     def _ask(self, sampler: BaseSampler, trials: Sequence[FrozenTrial] = ()) -> Params:
         study = optuna.create_study(sampler=sampler)

@@ -55,6 +55,7 @@ sweeps = Table(
     Column("distinct_trials", Integer),  # in place of the grid's size, once the space is edited or found used up
     Column("winner", Integer),  # of `confirm`
     Column("served_at", Double),  # when a worker last took one of its trials
+    Column("space_version", Integer, nullable=False, server_default="1"),  # rises when its search space is edited
     Index("ix_sweeps_request_id", "request_id", unique=True),
     CheckConstraint("(state IN ('running', 'paused')) = (ended_at IS NULL)", name="ended"),
     Index("ix_sweeps_state", "state"),
@@ -91,6 +92,7 @@ trials = Table(
     Column("seed", BigInteger),  # if not the sweep's
     Column("runs_alone", Boolean, nullable=False, server_default=false()),  # since it ran out of memory in company
     Column("revision", BigInteger, nullable=False, server_default="1"),  # rises within a sweep, under its lock
+    Column("space_version", Integer, nullable=False, server_default="1"),
     Index("ix_trials_revision", "sweep_id", "revision"),
     UniqueConstraint("sweep_id", "number"),
     CheckConstraint("(state IN ('queued', 'running', 'paused')) = (ended_at IS NULL)", name="ended"),

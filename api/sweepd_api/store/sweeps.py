@@ -45,6 +45,7 @@ class SweepRow:
     distinct_trials: int | None
     winner: int | None
     served_at: float | None
+    space_version: int
 
     @property
     def most_distinct(self) -> int | None:

@@ -97,6 +97,7 @@ class TrialRow(NamedTuple):
     seed: int | None
     runs_alone: bool
     revision: int
+    space_version: int
 
     @property
     def is_extra(self) -> bool:
@@ -112,6 +113,10 @@ class Trials:
     connection: Connection
 
     def add(self, sweep_id: str, number: int, params: dict[str, Any], now: float, **origin: Any) -> TrialRow:
+        if (original := origin.get("retry_of")) is not None or (original := origin.get("confirms")) is not None:
+            origin["space_version"] = _row(
+                run(self.connection, _NUMBERED, sweep=sweep_id, number=original)[0]
+            ).space_version
         values = {
             "sweep_id": sweep_id,
             "number": number,
