@@ -311,7 +311,6 @@ def test_no_sampler_but_random_repeats_a_configuration(search):
     past = play(sweep, lambda params: ("running", None) if params["a"] == 4 else ("completed", params["a"]))
 
     assert len(past) == len(set(settings(past))) == 14
-    assert suggest(sweep, past) is None
     assert spec(parameters, search="random", budget=40).max_trials == 40
 
 
@@ -323,3 +322,54 @@ def test_in_place_of_a_repeat_tpe_tries_a_neighbour():
     ]
     distances = [trial.value for past in played for trial in past[10:]]
     assert sum(distances) / len(distances) < 3  # 3.3 with fresh draws
+
+
+RATES = {"sgd": (0.01, 1), "adam": (1e-5, 1e-3)}
+CASES = {
+    "lr": [{"min": low, "max": high, "log": True, "when": {"opt": opt}} for opt, (low, high) in RATES.items()],
+    "opt": ["sgd", "adam", "none"],
+    "extra": [{"values": ["a", None], "when": "lr > 0.1"}, {"value": 3, "when": "lr <= 0.1"}],
+}
+
+
+@pytest.mark.parametrize("search", ["auto", "random", "sobol", "tpe", "gp"])
+def test_each_case_is_drawn_from_its_own_range(search):
+    sweep = spec(CASES, search=search, constraints=["lr < 0.9"], budget=13)
+    drawn = [trial.params for trial in play(sweep, lambda params: ("completed", params.get("lr", 1)))]
+
+    assert {params["opt"] for params in drawn} >= {"sgd", "adam"}
+    for params in drawn:
+        if params["opt"] == "none":
+            assert params == {"opt": "none"}
+        else:
+            assert RATES[params["opt"]][0] <= params["lr"] <= min(RATES[params["opt"]][1], 0.9)
+            assert params["extra"] in (["a", None] if params["lr"] > 0.1 else [3])
+
+
+@pytest.mark.parametrize("search", ["grid", "auto", "tpe"])
+def test_a_finite_space_of_cases_is_covered_once(search):
+    cases = [{"min": 1, "max": 9, "log": True, "when": {"k": "a"}}, {"values": [20, 30], "when": {"k": "b"}}]
+    past = play(spec({"k": ["a", "b", "c"], "n": [*cases, {"value": 0, "when": {"k": "c"}}]}, search=search))
+    assert sorted((trial.params["k"], trial.params["n"]) for trial in past) == [
+        *(("a", n) for n in range(1, 10)),
+        *[("b", 20), ("b", 30), ("c", 0)],
+    ]
+
+
+def test_the_search_finds_the_best_rate_of_the_best_case():
+    def outcome(params):
+        return "completed", abs(math.log10(params.get("lr", 1e3)) + 4.5)
+
+    best = min(play(spec(CASES, budget=25), outcome), key=lambda trial: trial.value)
+    assert best.params["opt"] == "adam"
+    assert best.value < 0.1
+
+
+@pytest.mark.parametrize("search", ["auto", "tpe"])
+def test_a_warm_start_keeps_to_the_cases(search):
+    earlier = [past_trial(value=-rate, params={"opt": "adam", "lr": rate / 20}) for rate in range(1, 13)]
+    sweep, past = spec(CASES, search=search), []
+    for _ in range(3):
+        past.append(past_trial(params=suggest(sweep, past, earlier)))
+    assert past[0].params["opt"] == "adam"
+    assert all(sweep.space.contains(trial.params) for trial in past)

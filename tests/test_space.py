@@ -1,15 +1,18 @@
 """Constraints, conditions, first points, budgets and edits, as they are written."""
 
 import pickle
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from sweepd import SpecError, SweepSpec
+from sweepd.spec.description import parameter_rows
 from sweepd.spec.editing import edited, read_assignments
 from sweepd.spec.expression import Expression
 from sweepd.spec.load import load_sweep
+from sweepd.spec.yaml_values import read_value
 
 PARAMETERS = {
     "lr": {"min": 1e-5, "max": 1, "log": True},
@@ -145,3 +148,109 @@ def test_a_bad_edit_is_explained(tmp_path, words, message):
     spec = load(tmp_path).spec
     with pytest.raises(SpecError, match=message):
         edited(spec, read_assignments(words, spec))
+
+
+@pytest.mark.parametrize(
+    ("word", "key", "expected"),
+    [
+        ("budget.trials=+20", "budget", {"trials": 26, "full_trainings": 2, "time": 600}),
+        ("budget=+20", "budget", {"trials": 26, "full_trainings": 2, "time": 600}),
+        ("budget={time: +1h, full_trainings: +.5}", "budget", {"trials": 6, "full_trainings": 2.5, "time": 4200}),
+        ("concurrency=+2", "concurrency", 3),
+        ("priority=+2", "priority", 2),
+    ],
+)
+def test_a_plus_adds_and_a_repeated_request_does_not_add_again(tmp_path, word, key, expected):
+    spec = load(tmp_path, budget={"trials": 6, "full_trainings": 2, "time": "10m"}, concurrency=1, priority=5).spec
+    changes = read_assignments([word], spec)
+    assert edited(spec, changes).stored()[key] == edited(edited(spec, changes), changes).stored()[key] == expected
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("budget.time=+1h", "no such limit to add to"),
+        ("budget.trials=+", "expected an amount after"),
+        ("budget.trials=+1.5", "expected an integer"),
+    ],
+)
+def test_an_addition_that_means_nothing_is_refused(tmp_path, word, message):
+    with pytest.raises(SpecError, match=message):
+        read_assignments([word], load(tmp_path).spec)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "advised"), [(-11, -2, (1e-11, 1e-2)), (0, 0.1, (1e-5, 0.1)), (0, 1, (1e-4, 1))]
+)
+def test_the_advice_on_a_log_range_that_reaches_zero_can_be_pasted(tmp_path, low, high, advised):
+    with pytest.raises(SpecError, match="the bounds are values") as refusal:
+        load(tmp_path, parameters={"lr": {"min": low, "max": high, "log": True}})
+    pasted = [read_value(text, "lr") for text in re.findall("`(.+?)`", str(refusal.value))]
+    scale, *with_zero = (load(tmp_path, parameters={"lr": each}).spec.parameters["lr"] for each in pasted)
+    assert (scale.min, scale.max, scale.type) == (*advised, "float")
+    assert [each.admits(0) for each in with_zero] == [True] * (low == 0)
+
+
+SGD = {"min": 0.01, "max": 1, "log": True, "when": {"opt": "sgd"}}
+ADAM = {"values": [1e-4, 1e-3], "when": {"opt": "adam"}}
+
+
+def with_cases(tmp_path, *cases, **keys):
+    return load(tmp_path, parameters={"lr": list(cases or [SGD, ADAM]), "opt": ["sgd", "adam", "lion"]}, **keys)
+
+
+def test_cases_are_stored_described_and_grouped(tmp_path):
+    loaded = with_cases(tmp_path, budget=9, start_with=[{"lr": 0.5}, {"lr": 1e-3}])
+    grouped = load(tmp_path, parameters={"opt": ["sgd", "adam"], "g": {"parameters": {"lr": [SGD, ADAM]}}}).spec.space
+
+    assert (SweepSpec(**loaded.spec.stored()), loaded.warnings) == (loaded.spec, [])
+    assert parameter_rows(loaded.spec)[:2] == [
+        ("lr", "a float from 0.01 to 1, on a log scale, when opt == 'sgd'"),
+        ("lr", "one of 0.0001, 0.001 (ordered), when opt == 'adam'"),
+    ]
+    assert loaded.spec.space.filled({"lr": 1e-3, "opt": "adam"}) == {"lr": 1e-3, "opt": "adam"}
+    assert grouped.nested(grouped.filled({"g.lr": 0.5})) == {"opt": "sgd", "g": {"lr": 0.5}}
+
+
+@pytest.mark.parametrize(
+    ("cases", "keys", "message"),
+    [
+        ([SGD, {**ADAM, "when": "opt != 'lion'"}], {}, "lr.cases.1.when: .* both hold where `opt` is sgd"),
+        ([SGD, {"min": 1, "max": 2}], {}, "lr.cases.1: each case needs a `when`"),
+        ([SGD, 0.1], {}, "lr.cases.1: each case needs a `when`"),
+        ([SGD, {"cases": [ADAM]}], {}, "lr.cases.1: cases cannot be nested"),
+        ([{**SGD, "min": 2}, ADAM], {}, "lr.cases.0: expected `min` below `max`"),
+        ([SGD, {**ADAM, "when": {"op": "adam"}}], {}, "lr.cases.1.when: there is no parameter `op`"),
+        ([SGD, {**ADAM, "when": "lr > 0"}], {}, "depends on itself"),
+        ([], {"search": "grid"}, "lr: `search: grid` needs a list"),
+        ([], {"start_with": {"opt": "adam", "lr": 0.5}}, "start_with.0.lr: .* as it must be when opt == 'adam'"),
+    ],
+)
+def test_cases_that_overlap_or_are_malformed_are_refused(tmp_path, cases, keys, message):
+    with pytest.raises(SpecError, match=message):
+        with_cases(tmp_path, *cases, **keys)
+
+
+def test_doubtful_cases_get_a_warning(tmp_path):
+    assert (
+        "lr.cases.1.when: this seems never" in with_cases(tmp_path, SGD, {**ADAM, "when": {"opt": "Adam"}}).warnings[0]
+    )
+    assert "give each a `when`" in with_cases(tmp_path, {"min": 1, "max": 2}, {"min": 3, "max": 4}).warnings[0]
+
+
+def test_one_case_can_be_edited(tmp_path):
+    spec = with_cases(tmp_path).spec
+
+    def after(*words):
+        return edited(spec, read_assignments(words, spec)).parameters["lr"]
+
+    sgd, adam = after("lr.cases.0.max=10", "lr.cases.1=[0.1, 0.2]").cases
+    assert (sgd.min, sgd.max, sgd.log, adam.values, adam.when) == (0.01, 10, True, [0.1, 0.2], "opt == 'adam'")
+    assert after("lr=0.1").value == 0.1
+    for word, message in {
+        "lr.max=10": "name one, as in `lr.cases.0.max=1`",
+        "lr.cases.2.max=10": "this parameter has cases",
+        "lr.cases.1.when=opt != 'lion'": "both hold",
+    }.items():
+        with pytest.raises(SpecError, match=message):
+            after(word)

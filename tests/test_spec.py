@@ -414,3 +414,18 @@ def test_only_a_loss_or_an_error_is_minimised_without_a_warning(load):
     assert [name for name in (losses + " " + others).split() if looks_like_loss(name)] == losses.split()
     assert "`mIoU` will be minimised" in load(MINIMAL + "budget: 2\nmetric: mIoU").warnings[0]
     assert not load(MINIMAL + "budget: 2\nmetric: {name: mIoU, goal: minimize}").warnings
+
+
+def test_a_wandb_metric_with_no_goal_gets_the_same_warning(load):
+    sweep = "program: train.py\nmethod: grid\nparameters: {lr: {values: [1, 2]}}\nmetric: "
+    assert "`top1` will be minimised" in load(sweep + "{name: top1}").warnings[0]
+    assert load(sweep + "{name: top1, goal: minimize}").warnings == load(sweep + "{name: loss}").warnings == []
+
+
+def test_only_without_the_hook_is_a_bool_for_an_unseen_parser_doubted(load, tmp_path):
+    sweep = "command: python train.py {args}\nparameters: {lr: [1, 2], bias: [true, false]}\n"
+    assert load(sweep).warnings == []
+    [warning] = load(sweep + "hook: false").warnings
+    assert "parameters.bias: with `hook: false`" in warning
+    write(tmp_path / "project", {"train.py": "p.add_argument('--lr'); p.add_argument('--bias', type=bool)"})
+    assert load(sweep + "hook: false").warnings == []

@@ -45,7 +45,7 @@ def flaw(spec: SweepSpec) -> Mistake | None:
     for path in spec.data.values():
         if not path.startswith("/"):
             return Mistake(("data",), f"expected absolute paths on the workers, {got(path)}.")
-    return spec.space.impossibility()
+    return next(spec.space.impossibilities(), None)
 
 
 def without_secrets(sweep: SweepInfo) -> SweepInfo:

@@ -1,5 +1,6 @@
 """The commands that change a sweep."""
 
+import math
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -49,7 +50,7 @@ def edit(
     sweep: SweepName,
     changes: Annotated[
         list[str],
-        typer.Argument(metavar="KEY=VALUE...", help="Such as lr.max=10, 'batch_size=[32, 64]', budget.trials=60."),
+        typer.Argument(metavar="KEY=VALUE...", help="Such as lr.max=10, 'batch_size=[32, 64]', budget.trials=+20."),
     ],
     server: Server = None,
     token: Token = None,
@@ -64,9 +65,7 @@ def edit(
     found = client.sweep(sweep)
     found.edit(**read_assignments(changes, found._info.spec))
     views.console(stderr=True).print(views.search_space(found._info.spec))
-    limits = found._info.spec.budget.model_dump(exclude_none=True)
-    budget = " and ".join(f"budget.{key}={amount:g}" for key, amount in limits.items())
-    spent = f" {found._info.reason or f'Its budget is spent; to go on, raise {budget}.'}"
+    spent = f" {found._info.reason or _how_to_go_on(found.id, found._info.spec.budget.model_dump(exclude_none=True))}"
     outlook = {"finished": spent, "running": _if_unserved(client._connection.url)}.get(found._info.state, "")
     _say(f"Sweep {found.id} is edited, and {found._info.state}.{outlook}")
 
@@ -112,6 +111,11 @@ def delete(
         typer.confirm(printable(f"Delete {what}?"), abort=True, err=True)
     found.delete()
     _say(f"Deleted {what}.")
+
+
+def _how_to_go_on(sweep_id: str, budget: dict[str, float]) -> str:
+    more = " ".join(f"budget.{key}=+{math.ceil(amount / 2)}{'s' * (key == 'time')}" for key, amount in budget.items())
+    return f"Its budget is spent; to go on, add to it: sweepd edit {sweep_id} {more}"
 
 
 def _if_unserved(url: str | None) -> str:

@@ -203,10 +203,12 @@ class Sweep:
         """Change `parameters`, `constraints`, `budget`, `concurrency`, `priority` or `confirm`, as in a sweep file.
 
         What is not named stays, and so do the trials. A finished sweep runs again if there is now more to do.
+        `budget={"trials": "+20"}` adds to the budget.
         """
-        from sweepd.spec.editing import edited
+        from sweepd.spec.editing import edited, with_totals
 
-        edited(self.status().spec, changes)  # so that a mistake is a `SpecError`
+        changes = with_totals(changes, spec := self.status().spec)
+        edited(spec, changes)  # so that a mistake is a `SpecError`
         answer = self._connection.request("PATCH", self._path, _Changes(changes))
         self._info = self._connection.parse(SweepInfo, answer)
 

@@ -3,12 +3,13 @@
 from sweepd.spec.distribution import Distribution
 from sweepd.spec.judging import Bands, Metric
 from sweepd.spec.model import ARCHIVE_ID, SweepSpec
-from sweepd.spec.parameters import Axis, Choice, Constant, Parameter, Range
+from sweepd.spec.parameters import Axis, Cases, Choice, Constant, Parameter, Range
 
 __all__ = [
     "ARCHIVE_ID",
     "Axis",
     "Bands",
+    "Cases",
     "Choice",
     "Constant",
     "Distribution",

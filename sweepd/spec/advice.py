@@ -13,7 +13,8 @@ from sweepd.spec.expression import parse
 from sweepd.spec.mistakes import Mistake
 from sweepd.spec.model import SweepSpec
 from sweepd.spec.parameters import Choice, Constant, Parameter, Range
-from sweepd.text import brief, counted, did_you_mean
+from sweepd.spec.space import parts_of
+from sweepd.text import brief, counted, did_you_mean, listed
 
 HIGHER_IS_BETTER = re.compile(r"(^|[_/ -])(acc|accuracy|f1|auc|auroc|bleu|iou|dice|reward|psnr)\d*($|[_/ -])", re.I)
 _WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+")  # of `val/mIoU`, `valLoss` or `top1_err`
@@ -34,19 +35,24 @@ def looks_like_loss(name: str) -> bool:
     return any(map(_LOSS.fullmatch, words.split())) and not any(map(_GAIN.fullmatch, words.split()))
 
 
+def goal_doubts(name: str) -> Iterator[Mistake]:
+    """For a metric that was given no goal."""
+    if not looks_like_loss(name):
+        fix = f"write `{{name: {name}, goal: maximize}}`, and if not, `goal: minimize`"
+        yield Mistake(("metric",), f"`{name}` will be minimised; if higher is better, {fix}.")
+
+
 def doubts(spec: SweepSpec) -> Iterator[Mistake]:
-    if "goal" not in spec.metric.model_fields_set and not looks_like_loss(spec.metric.name):
-        fix = f"{{name: {spec.metric.name}, goal: maximize}}"
-        yield Mistake(("metric",), f"`{spec.metric.name}` will be minimised; if higher is better, write `{fix}`.")
-    for name, parameter in spec.parameters.items():
-        yield from (Mistake(("parameters", name), doubt) for doubt in _parameter_doubts(name, parameter))
-        if parameter.when and not any(name in params for params in islice(spec.space.survey(0), 2_000)):
-            yield Mistake(
-                ("parameters", name, "when"), "this seems never to hold, so no trial would get the parameter."
-            )
-    texts = {
-        it for axis in spec.space.axes.values() if isinstance(axis, Choice) for it in axis.values if isinstance(it, str)
-    }
+    if "goal" not in spec.metric.model_fields_set:
+        yield from goal_doubts(spec.metric.name)
+    parts = [(name, key, part) for name, each in spec.parameters.items() for key, part in parts_of(each)]
+    for name, key, part in parts:
+        yield from (Mistake(("parameters", name, *key), doubt) for doubt in _parameter_doubts(name, part))
+    for key, condition in spec.space.conditions.items():
+        if not any(map(condition.holds, islice(spec.space.survey(0), 2_000))):
+            what = "this case" if "cases" in key[2:] else "the parameter"
+            yield Mistake(key, f"this seems never to hold, so no trial would get {what}.")
+    texts = {it for *_, part in parts for it in _listed_values(part) if isinstance(it, str)}
     for index, constraint in enumerate(spec.constraints):
         for text in sorted(parse(constraint).texts - texts):
             yield Mistake(("constraints", index), f"no parameter takes the value '{text}'{did_you_mean(text, texts)}")
@@ -67,6 +73,11 @@ def doubts(spec: SweepSpec) -> Iterator[Mistake]:
 
 def command_doubts(spec: SweepSpec, shipment: Shipment) -> Iterator[Mistake]:
     script, key = spec.source, ("command",)
+    used = {name for name, _ in placeholders(spec.command or [], spec.space.names)}
+    tree = read_script(shipment.folder / script) if script else None
+    flags = flags_of(tree)
+    if "args" in used and not (spec.hook or flags):
+        yield from _spelling_doubts(spec)
     if script is None or script.startswith("/"):
         return
     name, path = os.path.normpath(script), shipment.folder / script
@@ -75,11 +86,8 @@ def command_doubts(spec: SweepSpec, shipment: Shipment) -> Iterator[Mistake]:
         return
     if name not in shipment.files and not any(name.startswith(f"{link}/") for link in spec.data):
         yield Mistake(key, f"`{script}` will not be shipped: it is outside `code`, or ignored.")
-    used = {name for name, _ in placeholders(spec.command or [], spec.space.names)}
-    tree = read_script(path)
     if spec.wandb or tree is None or re.search("sweepd", ast.dump(tree), re.IGNORECASE):
         return
-    flags = flags_of(tree)
     for name in spec.parameters:
         is_passed = any(name == each or name.startswith(f"{each}.") for each in used)
         if not (is_passed or used & {*ALL_PARAMETERS}):
@@ -87,6 +95,25 @@ def command_doubts(spec: SweepSpec, shipment: Shipment) -> Iterator[Mistake]:
         elif flags and "args" in used and not (is_passed or flag_for(name, flags)):
             fix = did_you_mean(name, [flag.name for flag in flags])
             yield Mistake(("parameters", name), f"`{script}` seems to have no such flag{fix}")
+
+
+def _spelling_doubts(spec: SweepSpec) -> Iterator[Mistake]:
+    """With neither the hook nor a parser to read, `{args}` can only write each value as text."""
+    for name, parameter in spec.parameters.items():
+        values = [value for _, part in parts_of(parameter) for value in _listed_values(part)]
+        if odd := [value for value in values if value is None or isinstance(value, bool)]:
+            texts = listed(dict.fromkeys(f"`{value}`" for value in odd))
+            yield Mistake(
+                ("parameters", name),
+                f"with `hook: false` and no parser found, the script gets the text {texts}, which it may misread: "
+                "`type=bool` takes any text as true. Remove `hook: false`, or use `{args:flags}` for switches.",
+            )
+
+
+def _listed_values(parameter: Parameter) -> list[object]:
+    if isinstance(parameter, Choice):
+        return parameter.values
+    return [parameter.value] if isinstance(parameter, Constant) else []
 
 
 def _parameter_doubts(name: str, parameter: Parameter) -> Iterator[str]:
@@ -99,8 +126,10 @@ def _parameter_doubts(name: str, parameter: Parameter) -> Iterator[str]:
             yield f"the step does not divide the range, so the highest value is {brief(parameter.at(size - 1))}."
         case Range(log=False, step=None) if parameter.min > 0 and parameter.max / parameter.min >= 1000:
             yield "nine trials in ten will fall in the range's top decade; add `log: true` to cover them all."
-        case Choice() | Constant():
-            for value in parameter.values if isinstance(parameter, Choice) else [parameter.value]:
+        case Choice(values=values) if all(isinstance(it, dict) and it.keys() >= {"min", "max"} for it in values):
+            yield "each of these mappings is passed on as it is; to make them ranges, give each a `when`."
+        case _:
+            for value in _listed_values(parameter):
                 if isinstance(value, str) and _LOOKS_NUMERIC.fullmatch(value):
                     yield f'"{value}" is text; for a number, write it with a decimal point and no quotes.'
                     return

@@ -1,6 +1,7 @@
 """How a sweep was understood, as rows of a name and a phrase."""
 
 from sweepd.spec.model import SweepSpec
+from sweepd.spec.parameters import Cases
 from sweepd.text import brief, counted, duration, listed, shortened
 
 
@@ -29,7 +30,12 @@ def search_rows(spec: SweepSpec) -> list[tuple[str, str]]:
 
 def parameter_rows(spec: SweepSpec) -> list[tuple[str, str]]:
     parameters = [
-        (name, shortened(parameter.describe(), 200) + (f", when {parameter.when}" if parameter.when else ""))
+        (
+            name,
+            shortened(case.describe(), 200)
+            + "".join(f", when {it}" for it in dict.fromkeys([case.when, parameter.when]) if it),
+        )
         for name, parameter in spec.parameters.items()
+        for case in (parameter.cases if isinstance(parameter, Cases) else [parameter])
     ]
     return [*parameters, *(("only if", rule) for rule in spec.constraints)]

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, StrictBool, model_validator
 
 from sweepd.spec.mistakes import mistakes_at, one_of
-from sweepd.spec.values import Bound, Conditional, as_decimal, is_number
+from sweepd.spec.values import Bound, Conditional, as_decimal, is_number, is_whole
 from sweepd.text import brief, listed
 
 LARGEST_EXPONENT = 690  # of e, so that a draw stays below 1e300
@@ -24,6 +24,19 @@ Positive = Annotated[Bound, Field(gt=0)]
 
 def _optional() -> Any:
     return Field(None, exclude_if=lambda value: value is None)
+
+
+def log_advice(low: float, high: float) -> str:
+    """For a log scale that starts at or below zero."""
+    if low < 0:
+        are_exponents = -300 < low < high < 300 and is_whole(low) and is_whole(high)
+        ends = f"min: 1e{low:g}, max: 1e{high:g}" if are_exponents else "min: 1e-5, max: 0.1"
+        return f"the bounds are values, not exponents, as in `{{{ends}, log: true}}`."
+    top = high if high > 0 else 1
+    return (
+        f"the bounds are values, so start above zero, as in `{{min: {top / 1e4:.1e}, max: {top:g}, log: true}}`. "
+        f"To include zero, list the values: `[0, {top / 100:g}, {top / 10:g}, {top:g}]`."
+    )
 
 
 class Distribution(Conditional):
@@ -55,7 +68,8 @@ class Distribution(Conditional):
     def _check(self) -> Self:
         first, second = self._shape
         if self.distribution == "uniform" and not (0 if self.log else -math.inf) < first < second:
-            raise ValueError(f"expected `min` below `max`{', and above 0' * self.log}, got {first} and {second}.")
+            fix = f"; {log_advice(first, second)}" if self.log and first <= 0 else "."
+            raise ValueError(f"expected `min` below `max`{', and above 0' * self.log}, got {first} and {second}{fix}")
         if self.distribution == "beta" and self.log:
             raise mistakes_at({("log",): "a beta distribution has no log scale; remove this."})
         return self

@@ -1,5 +1,6 @@
 """Changes to a sweep that has been submitted."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,13 +8,18 @@ from pydantic import ValidationError
 
 from sweepd.errors import SpecError
 from sweepd.spec.document import Document
-from sweepd.spec.mistakes import Mistake, explain, got
+from sweepd.spec.mistakes import Key, Mistake, explain, got
 from sweepd.spec.model import Budget, SweepSpec
-from sweepd.spec.parameters import Choice, Constant, Range
+from sweepd.spec.parameters import Choice, Constant, Range, as_mapping
+from sweepd.spec.space import parts_of
+from sweepd.spec.values import is_number
 from sweepd.spec.yaml_values import read_value
 from sweepd.text import did_you_mean, listed
 
 EDITABLE = ("parameters", "constraints", "budget", "concurrency", "priority", "confirm")
+
+_CASE_KEY = r"cases\.(?P<place>[0-9]{1,3})(?:\.(?P<field>\w+))?"
+_AMOUNTS = ("budget", "concurrency", "confirm")  # to which `+20` adds
 
 
 def edited(spec: SweepSpec, changes: Mapping[str, Any]) -> SweepSpec:
@@ -22,8 +28,10 @@ def edited(spec: SweepSpec, changes: Mapping[str, Any]) -> SweepSpec:
     for key, value in changes.items():
         if key not in EDITABLE:
             raise document.error(Mistake((key,), f"only {listed(EDITABLE)} can be edited; submit a new sweep."))
+        if key in _AMOUNTS and any(map(_is_addition, value.values() if isinstance(value, Mapping) else [value])):
+            raise document.error(Mistake((key,), "expected a total, since a request may be repeated; add it up first."))
         if key == "parameters" and isinstance(value, Mapping):
-            stored[key] |= {name: _parameter(stored[key].get(name), new) for name, new in value.items()}
+            stored[key] |= {name: _parameter(stored[key].get(name), new, (key, name)) for name, new in value.items()}
         elif isinstance(stored[key], Mapping) and isinstance(value, Mapping):
             stored[key] = {**stored[key], **value}
         else:
@@ -32,33 +40,69 @@ def edited(spec: SweepSpec, changes: Mapping[str, Any]) -> SweepSpec:
         new = SweepSpec.model_validate({**stored, "start_with": []})
     except ValidationError as error:
         raise document.error(*explain(error.errors())) from None
-    for name, parameter in new.parameters.items():
-        was = spec.space.axes.get(name)
-        was_numeric = was is not None and (not isinstance(was, Choice) or was.ordered)
-        if was_numeric and isinstance(parameter, Constant) and isinstance(parameter.value, str):
-            message = f"expected a number, `[a, b]` or `{{min: a, max: b}}`, {got(parameter.value)}."
-            raise document.error(Mistake(("parameters", name), message))
-    if mistake := new.space.impossibility():
-        raise document.error(mistake)
+    for name, was in spec.space.axes.items():
+        is_numeric = not isinstance(was, Choice) or was.ordered
+        for place, part in parts_of(new.parameters[name]) if is_numeric and name in new.parameters else ():
+            if (
+                isinstance(part, Constant)
+                and isinstance(part.value, str)
+                and not spec.parameters[name].admits(part.value)
+            ):
+                message = f"expected a number, `[a, b]` or `{{min: a, max: b}}`, {got(part.value)}."
+                raise document.error(Mistake(("parameters", name, *place), message))
+    if mistakes := list(new.space.impossibilities()):
+        raise document.error(*mistakes)
     starts = [point for point in spec.start_with if not any(new.space.mistakes([point]))]
     return new.model_copy(update={"start_with": starts})
 
 
+def with_totals(changes: Mapping[str, Any], spec: SweepSpec) -> dict[str, Any]:
+    """With each addition, such as `{"budget": {"trials": "+20"}}`, worked out. A total can safely be sent twice."""
+    totals, stored = dict(changes), spec.stored()
+    for key in (key for key in _AMOUNTS if key in changes):
+        written = changes[key]
+        if key == "budget" and _is_addition(written):
+            written = {"time" if written[-1].isalpha() else "trials": written}
+        if isinstance(written, Mapping):
+            before = stored[key] or {}
+            totals[key] = {field: _total(spec, (key, field), before.get(field), it) for field, it in written.items()}
+        else:
+            totals[key] = _total(spec, (key,), stored[key], written)
+    return totals
+
+
+def _is_addition(written: object) -> bool:
+    return isinstance(written, str) and written.lstrip().startswith("+")
+
+
+def _total(spec: SweepSpec, key: tuple[str, ...], before: object, written: Any) -> Any:
+    if not _is_addition(written):
+        return written
+    amount = read_value(written.lstrip(" +"), ".".join(key))
+    if key[0] == "budget" and amount is not None:  # read as a budget, which turns `1h` into seconds
+        amount = getattr(edited(spec, {"budget": {key[1]: amount}}).budget, key[1])
+    if not is_number(amount):
+        raise SpecError(Mistake(key, f"expected an amount after `+`, {got(written)}.").at(""))
+    if not isinstance(before, int | float):
+        raise SpecError(Mistake(key, "the sweep has no such limit to add to; give a total, with no `+`.").at(""))
+    return before + amount
+
+
 def read_assignments(words: Iterable[str], spec: SweepSpec) -> dict[str, Any]:
-    """From the command line's `lr.max=10` and `budget.trials=60`."""
+    """From the command line's `lr.max=10` and `budget.trials=60`, or `budget.trials=+20`."""
     changes: dict[str, Any] = {}
     for word in words:
         key, equals, text = word.partition("=")
         if not equals:
             raise SpecError(f"expected KEY=VALUE, such as `lr.max=1` or `budget.trials=60`, {got(word)}.")
-        *parents, last = _path(key.strip(), spec)
+        *parents, last = path = _path(key.strip(), spec)
         target = changes
         for part in parents:
             target = target.setdefault(part, {})
             if not isinstance(target, dict):
                 raise SpecError(f"`{part}` is given both whole and in parts; give one or the other.")
-        target[last] = read_value(text, key)
-    return changes
+        target[last] = read_value(text, key, keeps_plus=path[0] in _AMOUNTS)
+    return with_totals(changes, spec)
 
 
 def _path(key: str, spec: SweepSpec) -> list[str]:
@@ -68,6 +112,8 @@ def _path(key: str, spec: SweepSpec) -> list[str]:
     if name in spec.parameters:
         return ["parameters", name]
     owner, _, field = name.rpartition(".")
+    if (match := re.fullmatch(rf"(.+)\.({_CASE_KEY})", name)) and match[1] in spec.space.cases:
+        owner, field = match[1], match[2]
     if owner in spec.parameters:
         return ["parameters", owner, field]
     if name != key:  # a new one
@@ -77,14 +123,42 @@ def _path(key: str, spec: SweepSpec) -> list[str]:
     raise SpecError(f"The sweep has no parameter `{owner or key}`{fix}")
 
 
-def _parameter(old: Mapping[str, Any] | None, new: Any) -> Any:
+def _parameter(old: Mapping[str, Any] | None, new: Any, key: Key) -> Any:
     if old is None:
         return new
-    kept = {key: value for key, value in old.items() if key in ("when", "path")}
-    if not isinstance(new, Mapping):
-        return {**kept, "values" if isinstance(new, list | tuple) else "value": new}
-    is_part = new.keys() <= {"when"} or (old.keys() & {"min", "distribution"} and not new.keys() & {"values", "value"})
+    kept = {field: value for field, value in old.items() if field in ("when", "path")}
+    new = as_mapping(new)
+    if "cases" in old and not _is_whole(new):
+        return _with_cases_edited(old, new, key)
+    is_part = new.keys() <= {"when"} or (
+        old.keys() & {"min", "distribution"} and not new.keys() & {"values", "value", "cases"}
+    )
     is_part = is_part or ("weights" in old and new.keys() <= {"values", "weights"})
+    is_new_kind = new.get("distribution", old.get("distribution")) != old.get("distribution")
+    if is_new_kind or ("distribution" in old and "type" in new):
+        is_part = False
     if is_part and new.keys() >= {"min", "max"} and old.get("type") == "int":
-        old = {key: value for key, value in old.items() if key in Range.model_fields.keys() - {"type"}}
+        old = {field: value for field, value in old.items() if field in Range.model_fields.keys() - {"type"}}
     return {**(old if is_part else kept), **new}
+
+
+def _is_whole(written: Mapping[str, Any]) -> bool:
+    return bool(written.keys() & {"cases", "values", "value", "distribution"}) or written.keys() >= {"min", "max"}
+
+
+def _with_cases_edited(old: Mapping[str, Any], new: Mapping[str, Any], key: Key) -> dict[str, Any]:
+    """`new` has keys such as `cases.0`, for a whole case, and `cases.0.max`."""
+    by_place: dict[int, dict[str, Any]] = {}
+    for field, value in new.items():
+        if field == "when":
+            continue
+        match = re.fullmatch(_CASE_KEY, str(field))
+        if not (match and int(match["place"]) < len(old["cases"])):
+            names = listed(f"`{key[-1]}.cases.{place}` when {it['when']}" for place, it in enumerate(old["cases"]))
+            fix = f"name one, as in `{key[-1]}.cases.0.max=1`"
+            raise SpecError(Mistake((*key, str(field)), f"this parameter has cases ({names}); {fix}.").at(""))
+        by_place.setdefault(int(match["place"]), {}).update(
+            {match["field"]: value} if match["field"] else as_mapping(value)
+        )
+    cases = [_parameter(case, by_place.get(place, {}), key) for place, case in enumerate(old["cases"])]
+    return {**old, "when": new.get("when", old.get("when")), "cases": cases}

@@ -35,8 +35,8 @@ def load_sweep(source: Source, *, home: Path, real_wandb: bool = False) -> Loade
     given = read_document(Path(source).expanduser()) if isinstance(source, str | os.PathLike) else Document(source)
     document = in_our_format(given)
     written = validated(document)
-    if mistake := written.space.impossibility():
-        raise document.error(mistake)
+    if mistakes := list(written.space.impossibilities()):
+        raise document.error(*mistakes)
 
     folder = (document.path.parent if document.path else Path()).resolve()
     code = _code_folder(document, written, folder)

@@ -1,4 +1,4 @@
-"""The kinds of parameter: a range, a choice, a constant and a distribution."""
+"""The kinds of parameter: a range, a choice, a constant, a distribution, and one of those for each condition."""
 
 import bisect
 import itertools
@@ -10,12 +10,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_validator
 
-from sweepd.spec.distribution import Distribution
-from sweepd.spec.mistakes import SYNONYMS, Section, got, mistakes_at, one_of
+from sweepd.spec.distribution import Distribution, log_advice
+from sweepd.spec.expression import parse
+from sweepd.spec.mistakes import SYNONYMS, Key, Section, got, mistakes_at, one_of
 from sweepd.spec.values import MAX_NESTING, Bound, Conditional, PlainData, as_decimal, identity, is_number, read_number
 from sweepd.text import brief, nearest
 
 MAX_EXACT_INTEGER = 2**53
+MAX_CASES = 50
 
 
 class Range(Conditional):
@@ -36,7 +38,12 @@ class Range(Conditional):
         except ValueError:
             return {"type": "float", **mapping}  # the field's own validator names the key
         whole = all(isinstance(number, int) for number in numbers.values())
-        if "type" not in mapping and whole and (numbers.get("min"), numbers.get("max")) == (0, 1):
+        if (
+            "type" not in mapping
+            and whole
+            and (numbers.get("min"), numbers.get("max")) == (0, 1)
+            and not mapping.get("log")
+        ):
             raise ValueError(
                 "`{min: 0, max: 1}` is ambiguous: write `{min: 0.0, max: 1.0}` for any number between, "
                 "or `[0, 1]` for just those two."
@@ -50,16 +57,23 @@ class Range(Conditional):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        found: dict[Key, str] = {}
         if self.min >= self.max:
-            raise ValueError(
+            found[()] = (
                 f"expected `min` below `max`, got {self.min} and {self.max}; for a constant, write the value alone."
             )
         if self.log and self.min <= 0:
-            raise mistakes_at({("min",): f"expected a number above 0 on a log scale, got {self.min}."})
+            found["min",] = (
+                f"expected a number above 0 on a log scale, got {self.min}; {log_advice(self.min, self.max)}"
+            )
         if self.step is not None and self.log:
-            raise mistakes_at({("step",): "a log scale has no step; remove one of the two, or list the values."})
-        if self.step is not None and not 1e-12 <= self.step / (self.max - self.min) <= 1 + 1e-9:
-            raise mistakes_at({("step",): f"expected a step above 0 that fits in the range, got {self.step}."})
+            found["step",] = "a log scale has no step; remove one of the two, or list the values."
+        elif (
+            self.step is not None and self.min < self.max and not 1e-12 <= self.step / (self.max - self.min) <= 1 + 1e-9
+        ):
+            found["step",] = f"expected a step above 0 that fits in the range, got {self.step}."
+        if found:
+            raise mistakes_at(found)
         return self
 
     @cached_property
@@ -92,6 +106,14 @@ class Range(Conditional):
         low, high = self.min - margin, self.max + margin
         return self.own(low ** (1 - share) * high**share if self.log else low + share * (high - low))
 
+    def share_of(self, value: float) -> float:
+        """The inverse of `quantile`."""
+        if self.size and not self.log:
+            return (self.index_of(value) + 0.5) / self.size
+        scale, margin = math.log if self.log else float, 0.5 if self.type == "int" else 0
+        low, high = scale(self.min - margin), scale(self.max + margin)
+        return min(max((scale(value) - low) / (high - low), 0), 1)
+
     def describe(self) -> str:
         scale = ", on a log scale" if self.log else f", in steps of {brief(self.step)}" if self.step else ""
         return f"{'an integer' if self.type == 'int' else 'a float'} from {self.min:g} to {self.max:g}{scale}"
@@ -111,10 +133,13 @@ class Choice(Conditional):
         if not values:
             raise ValueError("expected at least one value.")
         seen: set[str] = set()
+        repeats: dict[Key, str] = {}
         for index, value in enumerate(values):
-            if identity(value) in seen:
-                raise mistakes_at({(index,): f"`{brief(value)}` is listed twice; remove one."})
+            if identity(value) in seen and len(repeats) < 20:
+                repeats[index,] = f"`{brief(value)}` is listed twice; remove one."
             seen.add(identity(value))
+        if repeats:
+            raise mistakes_at(repeats)
         return values
 
     @model_validator(mode="after")
@@ -149,6 +174,10 @@ class Choice(Conditional):
             ends = list(itertools.accumulate(self.weights))
             return self.values[min(bisect.bisect(ends, share * ends[-1]), self.size - 1)]
         return self.in_search_order[min(int(share * self.size), self.size - 1)]
+
+    def share_of(self, value: Any) -> float:
+        """The inverse of `quantile`, where the odds are even."""
+        return ([*map(identity, self.in_search_order)].index(identity(value)) + 0.5) / self.size
 
     @cached_property
     def _by_identity(self) -> dict[str, Any]:
@@ -185,15 +214,25 @@ _KIND_OF_KEY: dict[str, type[Section]] = {
 } | {"distribution": Distribution}
 
 
-def _long_form(written: Any) -> object:
-    if isinstance(written, Conditional):
-        return written
+def as_mapping(written: Any) -> Mapping[Any, Any]:
+    """A parameter's short forms: a list of values, a list of cases, and a constant."""
     if hasattr(written, "tolist"):
         written = written.tolist()
     if isinstance(written, list | tuple | range):
-        return Choice(values=list(written))
-    if not isinstance(written, Mapping):
-        return Constant(value=written)
+        return {"cases" if any(map(_is_case, written)) else "values": list(written)}
+    return written if isinstance(written, Mapping) else {"value": written}
+
+
+def _is_case(item: object) -> bool:
+    return isinstance(item, Mapping) and "when" in item and not item.keys().isdisjoint([*_KIND_OF_KEY, *SYNONYMS])
+
+
+def _long_form(written: Any) -> object:
+    if isinstance(written, Conditional):
+        return written
+    written = as_mapping(written)
+    if "cases" in written:
+        return Cases.model_validate(written)
     if "distribution" in written:
         return Distribution.model_validate(written)
     exact = [key for key in written if key in _KIND_OF_KEY]
@@ -208,9 +247,69 @@ def _long_form(written: Any) -> object:
 
 
 Axis = Range | Choice | Distribution  # the kinds that vary
+Case = Axis | Constant
+
+
+def _case(written: object) -> object:
+    if isinstance(written, Mapping) and "cases" in written:
+        raise ValueError("cases cannot be nested; list them side by side, and join their conditions with `and`.")
+    case = _long_form(written)
+    if isinstance(case, Cases) or not getattr(case, "when", None):
+        raise ValueError(
+            "each case needs a `when`, as in `{value: 0.1, when: \"optimizer != 'sgd'\"}`; "
+            "mappings that are themselves the values go inside `{values: [...]}`."
+        )
+    return case
+
+
+class Cases(Conditional):
+    """A range, or any other kind, for each `when`. Where none holds, the parameter is absent."""
+
+    example = "[{min: 0.01, max: 1, when: {optimizer: sgd}}, {min: 1e-5, max: 0.01, when: {optimizer: adam}}]"
+
+    cases: list[Annotated[Case, BeforeValidator(_case)]] = Field(min_length=1, max_length=MAX_CASES)
+
+    @property
+    def size(self) -> int | None:
+        """That of its largest case."""
+        sizes = [case.size for case in self.cases]
+        return None if None in sizes else max(filter(None, sizes))
+
+    def holding(self, params: Mapping[str, Any]) -> list[int]:
+        """The places of the cases whose conditions hold."""
+        return [place for place, case in enumerate(self.cases) if case.when and parse(case.when).holds(params)]
+
+    def admits(self, value: Any) -> bool:
+        return any(case.admits(value) for case in self.cases)
+
+    @cached_property
+    def span(self) -> Axis:
+        """One axis that covers all its cases, for describing trials. Beside a range, only numbers are covered."""
+        scales = [case for case in self.cases if isinstance(case, Range | Distribution)]
+        listed = [
+            case.values if isinstance(case, Choice) else [case.value]
+            for case in self.cases
+            if isinstance(case, Choice | Constant)
+        ]
+        values = [*{identity(value): value for value in itertools.chain(*listed)}.values()]
+        if not scales:
+            return Choice(values=values)
+        ends = [(it.min, it.max) if isinstance(it, Range) else (it.quantile(0), it.quantile(1)) for it in scales]
+        numbers = [*itertools.chain(*ends), *filter(is_number, values)]
+        low, high = min(numbers), max(numbers)
+        if low == high:  # a distribution that is rounded to one value
+            return Choice(values=[low])
+        is_whole = all(isinstance(number, int) for number in numbers)
+        is_log = low > 0 and any(scale.log for scale in scales)
+        return Range.model_construct(min=low, max=high, type="int" if is_whole else "float", log=is_log)
+
+    def describe(self) -> str:
+        return "; or ".join(f"{case.describe()}, when {case.when}" for case in self.cases)
+
+
 Parameter = Annotated[
-    Axis | Constant,
-    BeforeValidator(_long_form, json_schema_input_type=Axis | Constant | list[Any] | float | str | bool | None),
+    Case | Cases,
+    BeforeValidator(_long_form, json_schema_input_type=Case | Cases | list[Any] | float | str | bool | None),
 ]
 
 
@@ -224,8 +323,7 @@ def flattened(parameters: Mapping[Any, Any], above: tuple[str, ...] = ()) -> dic
                 raise mistakes_at({path: f"expected the group's parameters, {got(written['parameters'])}."})
             found = flattened(written["parameters"], path)
         elif above:
-            long = written if is_mapping else {"values" if isinstance(written, list | tuple) else "value": written}
-            found = {".".join(path): {**long, "path": path}}
+            found = {".".join(path): {**as_mapping(written), "path": path}}
         else:
             found = {name: written}
         for twice in found.keys() & flat.keys():

@@ -35,11 +35,11 @@ def compose(text: str) -> yaml.Node | None:
     return root
 
 
-def read_value(text: str, key: str) -> Any:
-    """One value from the command line, by the same rules as in a file."""
+def read_value(text: str, key: str, *, keeps_plus: bool = False) -> Any:
+    """One value from the command line, by the same rules as in a file. With `keeps_plus`, `+20` stays text."""
     try:
         root = compose(text)
-        return None if root is None else Builder(Path(key)).build(root, ())
+        return None if root is None else (_AdditionBuilder if keeps_plus else Builder)(Path(key)).build(root, ())
     except (yaml.YAMLError, RecursionError):
         raise SpecError(
             f"{key}: its value is not valid YAML; check the brackets, and quote it for the shell."
@@ -142,6 +142,11 @@ class Builder:
 
     def _error(self, node: yaml.Node, key: Key, message: str) -> SpecError:
         return SpecError(Mistake(key, message).at(f"{self._path}:{node.start_mark.line + 1}"))
+
+
+class _AdditionBuilder(Builder):
+    def _scalar(self, node: yaml.ScalarNode, key: Key) -> Any:
+        return node.value if node.value.startswith("+") else super()._scalar(node, key)
 
 
 class WandbBuilder(Builder):

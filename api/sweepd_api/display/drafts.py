@@ -67,6 +67,12 @@ def editable_fields(store: Store, sweep_id: str) -> list[tuple[str, list[dict[st
         return {"key": key, "label": label, "text": "" if value is None else json.dumps(value, ensure_ascii=False)}
 
     def parts(name: str, written: dict[str, Any]) -> list[dict[str, str]]:
+        if "cases" in written:
+            return [
+                each | {"label": f"{each['label']} when {case['when']}".lstrip()}
+                for place, case in enumerate(written["cases"])
+                for each in parts(f"{name}.cases.{place}", case)
+            ]
         if written.keys() & {"min", "distribution", "weights"}:
             keys = (key for key in ("min", "max", "mean", "std", "a", "b", "values", "weights") if key in written)
             return [field(f"parameters.{name}.{key}", key, written[key]) for key in keys]

@@ -24,16 +24,22 @@ class Cube:
         self._space = space
         self._axes = space.axes
         self._spans = _batch_spans(space)
-        self.owners = [name for name, axis in self._axes.items() for _ in range(_width(axis))]
+        self._widths = {name: 1 if name in space.cases else _width(axis) for name, axis in self._axes.items()}
+        self.owners = [name for name, width in self._widths.items() for _ in range(width)]
         self.owners += ["effective batch"] * bool(self._spans)
 
     def positions(self, settings: Sequence[Mapping[str, Any]]) -> Array:
-        columns = [_shares(axis, name, settings) for name, axis in self._axes.items()]
+        columns = [
+            [self._share_in_case(name, each) for each in settings]
+            if name in self._space.cases
+            else _shares(axis, name, settings)
+            for name, axis in self._axes.items()
+        ]
         return np.array(columns, dtype=float).T
 
     def settings(self, position: Array) -> Params:
-        shares = zip(self._axes.items(), position.tolist(), strict=True)
-        return self._space.complete({name: _value(axis, share) for (name, axis), share in shares})
+        shares = dict(zip(self._axes, position.tolist(), strict=True))
+        return self._space.configuration(lambda name, axis: _value(axis, shares[name]))
 
     def snapped(self, positions: Array) -> Array:
         """Moved to where a setting is."""
@@ -48,14 +54,18 @@ class Cube:
     def features(self, positions: Array) -> Array:
         columns = dict(zip(self._axes, positions.T, strict=True))
         features = []
-        for name, axis in self._axes.items():
-            if (width := _width(axis)) == 1:
+        for name, width in self._widths.items():
+            if width == 1:
                 features.append(columns[name])
             else:
                 features += [0.5 * np.isclose(columns[name] * (width - 1), place) for place in range(width)]
         if self._spans:
             features.append(sum(columns[name] * span for name, span in self._spans.items()) / sum(self._spans.values()))
         return np.array(features, dtype=float).T
+
+    def _share_in_case(self, name: str, params: Mapping[str, Any]) -> float:
+        case = self._space.case_of(name, params)
+        return _shares(case, name, [params])[0] if isinstance(case, Axis) else ABSENT
 
 
 def _is_stepped(axis: Axis) -> bool:
@@ -70,7 +80,7 @@ def _batch_spans(space: Space) -> dict[str, float]:
     """How many doublings each factor of the effective batch covers, if both are swept."""
     spans = {}
     for name in _BATCH_FACTORS:
-        axis = space.axes.get(name)
+        axis = space.parameters.get(name)
         values = [axis.min, axis.max] if isinstance(axis, Range) else axis.values if isinstance(axis, Choice) else []
         if len(values) < 2 or not all(is_number(value) and value > 0 for value in values):
             return {}

@@ -2,7 +2,7 @@
 
 Choices and stepped ranges are sampled by index: Optuna compares categories with `==`, which confuses
 `true` with 1 and cannot hash a list, and an index lets a list of numbers keep its order. A named
-distribution is sampled by quantile.
+distribution is sampled by quantile, and so is a parameter with cases, within the one that holds.
 """
 
 from collections.abc import Mapping
@@ -20,20 +20,36 @@ class Distributions:
     def __init__(self, space: Space) -> None:
         self._space = space
         self._axes = dict(sorted(space.axes.items()))  # because the order changes what a seeded sampler draws
-        self.by_name = {name: _distribution(axis) for name, axis in self._axes.items()}
+        self.by_name = {
+            name: FloatDistribution(0, 1) if name in space.cases else _distribution(axis)
+            for name, axis in self._axes.items()
+        }
 
     def decode(self, drawn: Mapping[str, Any]) -> Params:
-        return self._space.complete({name: _decode(axis, drawn[name]) for name, axis in self._axes.items()})
+        return self._space.configuration(
+            lambda name, axis: axis.quantile(drawn[name]) if name in self._space.cases else _decode(axis, drawn[name])
+        )
 
     def encode(self, params: Mapping[str, Any]) -> dict[str, Any]:
         """An absent parameter is put in the middle, since Optuna models only those that every trial has."""
-        return {name: _encode(axis, params.get(name, axis.quantile(0.5))) for name, axis in self._axes.items()}
+        return {
+            name: self._share_in_case(name, params)
+            if name in self._space.cases
+            else _encode(axis, params.get(name, axis.quantile(0.5)))
+            for name, axis in self._axes.items()
+        }
 
     def holds(self, params: Mapping[str, Any]) -> bool:
-        return all(axis.admits(params[name]) for name, axis in self._axes.items() if name in params)
+        space = self._space
+        axes = {name: space.case_of(name, params) if name in space.cases else axis for name, axis in self._axes.items()}
+        return all(axis and axis.admits(params[name]) for name, axis in axes.items() if name in params)
 
     def frozen(self, params: Mapping[str, Any], **fields: Any) -> FrozenTrial:
         return create_trial(params=self.encode(params), distributions=self.by_name, **fields)
+
+    def _share_in_case(self, name: str, params: Mapping[str, Any]) -> float:
+        case = self._space.case_of(name, params)
+        return case.share_of(params[name]) if name in params and isinstance(case, Axis) else 0.5
 
 
 def _distribution(axis: Axis) -> BaseDistribution:

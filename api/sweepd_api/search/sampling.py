@@ -74,9 +74,13 @@ class _Choosing:
                 yield self._space.filled(point)
         is_early = len(self._past) <= len(self._spec.start_with)
         if is_early and (finished := self._earlier.at(self._earlier.are("completed"))):
-            best, axes = min(finished, key=lambda trial: self._spec.metric.cost(trial.value or 0)), self._space.axes
-            yield self._space.filled(
-                {name: it for name, it in best.params.items() if name in axes and axes[name].admits(it)}
+            best, space = min(finished, key=lambda trial: self._spec.metric.cost(trial.value or 0)), self._space
+            yield space.filled(
+                {
+                    name: it
+                    for name, it in best.params.items()
+                    if name in space.axes and space.parameters[name].admits(it)
+                }
             )
 
     def _proposals(self) -> Iterator[Params]:

@@ -24,7 +24,9 @@ _STATES = {"completed": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "pause
 def write_study(info: SweepInfo, trials: Sequence[TrialResult], path: Path) -> None:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     distributions = {
-        name: _distribution(parameter, [trial.params[name] for trial in trials if name in trial.params])
+        name: _distribution(
+            info.spec.space.axes.get(name, parameter), [trial.params[name] for trial in trials if name in trial.params]
+        )
         for name, parameter in info.spec.parameters.items()
     }
     # Filled in memory and copied whole, since Optuna's own storage commits each value by itself.

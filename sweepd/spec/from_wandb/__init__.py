@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sweepd.current import MAX_NAME_LENGTH
+from sweepd.spec.advice import goal_doubts
 from sweepd.spec.command import script_of
 from sweepd.spec.document import Document
 from sweepd.spec.from_wandb.command import convert_command
@@ -83,9 +84,12 @@ class _Conversion:
                 raise self._refusal(("metric",), f"{problem}; bayes and hyperband need one.")
             name = written if isinstance(written, str) and written else RUNTIME
             self._warn(("metric",), f"{problem}; trials will be ranked by `{name}`.")
+            self.doubts += goal_doubts(name) if name != RUNTIME else []
             return {"name": name}
         self._warn_of_unknown(written, ("metric",), _METRIC_KEYS)
         metric = {"name": written["name"], "goal": written.get("goal", "minimize")}
+        if "goal" not in written:
+            self.doubts += goal_doubts(written["name"])
         if metric["goal"] not in ("minimize", "maximize"):
             self._warn(("metric", "goal"), f"expected minimize or maximize, {got(metric['goal'])}; it will minimize.")
             metric["goal"] = "minimize"
