@@ -429,3 +429,56 @@ def test_only_without_the_hook_is_a_bool_for_an_unseen_parser_doubted(load, tmp_
     assert "parameters.bias: with `hook: false`" in warning
     write(tmp_path / "project", {"train.py": "p.add_argument('--lr'); p.add_argument('--bias', type=bool)"})
     assert load(sweep + "hook: false").warnings == []
+
+
+def places_of_mistakes(load, text):
+    with pytest.raises(SpecError) as refusal:
+        load(text)
+    return [": ".join(line.removeprefix("sweep.yaml:").split(": ")[:2]) for line in str(refusal.value).splitlines()]
+
+
+def test_all_of_a_files_mistakes_are_listed_at_once_and_nothing_that_follows_from_them(load):
+    text = """run: trian.py:train
+serach: grid
+metric: {name: loss, goal: lowest, sumary: final}
+paramters:
+  lr: {mn: 0, max: 0.1, log: true}
+  decay: {min: 0,1, max: 1}
+  dropout: {min: 0.1, max: 0.5}
+  depth: [1, 2]
+  momentum: {value: 0.9, when: {optimiser: sgd}}
+constraints: [depth > 2, widht < 3, depth = 1]
+start_with: [{lr: 0.01, depth: 3, size: 1}]
+env: {1A: x, CUDA_VISIBLE_DEVICES: 0}
+seed: 1
+seed: 2
+timeout: 5m
+"""
+    assert sorted(places_of_mistakes(load, text)) == sorted(
+        [
+            *["1: run", "2: serach", "3: metric.goal", "3: metric.sumary", "3: metric.summary", "4: paramters"],
+            *["5: parameters.lr.mn", "5: parameters.lr.min", "6: paramters.decay", "7: parameters.dropout"],
+            *["9: parameters.momentum.when", "10: constraints", "10: constraints.1", "10: constraints.2"],
+            *["11: start_with.0.depth", "11: start_with.0.size", "12: env.1A", "12: env.CUDA_VISIBLE_DEVICES"],
+            *["14: seed", "15: timeout"],
+        ]
+    )
+
+
+def test_all_of_a_wandb_files_mistakes_are_listed_at_once(load):
+    text = """program: train.py
+method: bayes
+parameters:
+  lr: {distribution: log_uniform_values, min: 0, max: x}
+  fine: {values: [1, 2]}
+  depth: {min: 5, max: 1}
+  group:
+    parameters:
+      act: [relu, gelu]
+  width: {values: [1], step: 2, log: true}
+"""
+    assert places_of_mistakes(load, text) == [
+        *["1: metric", "4: parameters.lr.min", "4: parameters.lr.max", "6: parameters.depth"],
+        *["9: parameters.group.parameters.act", "10: parameters.width.step", "10: parameters.width.log"],
+    ]
+    assert "2: method" in places_of_mistakes(load, text.replace("bayes", "bays"))

@@ -28,6 +28,7 @@ class Document:
     path: Path | None = None
     lines: dict[Key, int] = field(default_factory=dict)
     doubts: list[Mistake] = field(default_factory=list)
+    mistakes: list[Mistake] = field(default_factory=list)  # found so far; they are raised together
 
     def cite(self, mistake: Mistake) -> str:
         """`sweep.yaml:5: parameters.lr.min: ...`"""
@@ -35,6 +36,14 @@ class Document:
 
     def error(self, *mistakes: Mistake) -> SpecError:
         return SpecError("\n".join(map(self.cite, sorted(mistakes, key=self._line))))
+
+    def raise_mistakes(self) -> None:
+        if self.mistakes:
+            raise self.error(*dict.fromkeys(self.mistakes))
+
+    def is_faulty(self, *key: str | int) -> bool:
+        """Whether a mistake has been found at this key, or below it."""
+        return any(mistake.key[: len(key)] == key for mistake in self.mistakes)
 
     def _line(self, mistake: Mistake) -> int:
         known: Key = ()
@@ -68,7 +77,7 @@ def parse_document(text: str, path: Path) -> Document:
             raise SpecError(f"{path}:1: the file is empty; a sweep needs `run` or `command`, and `parameters`.")
         keys = [key.value for key, _ in root.value] if isinstance(root, yaml.MappingNode) else []
         builder = (WandbBuilder if is_for_wandb(keys) else Builder)(path)
-        return Document(builder.build(root, ()), path, builder.lines, builder.doubts)
+        return Document(builder.build(root, ()), path, builder.lines, builder.doubts, builder.mistakes)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(path, text, error) from None
     except yaml.reader.ReaderError as error:

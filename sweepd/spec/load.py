@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from sweepd.errors import InputError
 from sweepd.shipping import Shipment, select_files
 from sweepd.spec.advice import command_doubts, doubts
 from sweepd.spec.document import Document, is_for_wandb, read_document
 from sweepd.spec.from_wandb import converted
-from sweepd.spec.mistakes import Mistake, explain
+from sweepd.spec.mistakes import Mistake
 from sweepd.spec.model import ARCHIVE_ID, SweepSpec
+from sweepd.spec.validation import sound_part
 from sweepd.text import did_you_mean
 
 DEFAULT_DATA = ("data", "datasets")
@@ -34,13 +33,13 @@ def load_sweep(source: Source, *, home: Path, real_wandb: bool = False) -> Loade
     """Read and check a sweep. Paths are relative to its file, or else to the current folder."""
     given = read_document(Path(source).expanduser()) if isinstance(source, str | os.PathLike) else Document(source)
     document = in_our_format(given)
-    written = validated(document)
-    if mistakes := list(written.space.impossibilities()):
-        raise document.error(*mistakes)
+    written = sound_part(document)
 
     folder = (document.path.parent if document.path else Path()).resolve()
     code = _code_folder(document, written, folder)
-    _require_cwd(document, written, code)
+    if document.is_faulty("code"):
+        document.raise_mistakes()  # every other path depends on it
+    _check_cwd(document, written, code)
     run_file = _run_file(document, written, folder, code)
     data = _data_links(written, folder, code)
     shipment = _shipment(document, code, [home, *(code / link for link in data)]) if code else None
@@ -52,6 +51,7 @@ def load_sweep(source: Source, *, home: Path, real_wandb: bool = False) -> Loade
         resolved["wandb"] = "real"
     if run_file and written.run:
         resolved["run"] = f"{_as_shipped(document, run_file, shipment)}:{written.run.rpartition(':')[2]}"
+    document.raise_mistakes()
     spec = written.model_copy(update=resolved)
     warnings = [*(doubts(spec) if document is given else document.doubts), *_data_doubts(data)]
     if written.run:
@@ -64,13 +64,6 @@ def load_sweep(source: Source, *, home: Path, real_wandb: bool = False) -> Loade
 def in_our_format(document: Document) -> Document:
     is_foreign = isinstance(document.content, Mapping) and is_for_wandb(document.content)
     return converted(document) if is_foreign else document
-
-
-def validated(document: Document) -> SweepSpec:
-    try:
-        return SweepSpec.model_validate(document.content)
-    except ValidationError as error:
-        raise document.error(*explain(error.errors())) from None
 
 
 def corrected_code(path: Path, spec: SweepSpec, *, home: Path) -> Shipment:
@@ -101,19 +94,19 @@ def _code_folder(document: Document, spec: SweepSpec, folder: Path) -> Path | No
         return None
     code = (folder / Path(spec.code).expanduser()).resolve()
     if not code.is_dir():
-        raise document.error(Mistake(("code",), f"expected a folder, but there is none at {code}."))
+        document.mistakes.append(Mistake(("code",), f"expected a folder, but there is none at {code}."))
     return code
 
 
-def _require_cwd(document: Document, spec: SweepSpec, code: Path | None) -> None:
+def _check_cwd(document: Document, spec: SweepSpec, code: Path | None) -> None:
     if spec.cwd and code is None and spec.code is None:
-        raise document.error(
+        document.mistakes.append(
             Mistake(("cwd",), "this is a folder of `code`, and none is shipped; remove one of the two.")
         )
     if spec.cwd and code and not os.path.isdir(code / spec.cwd):  # noqa: PTH112
         folders = [str(it.relative_to(code)) for it in code.glob("*/")]
         fix = did_you_mean(spec.cwd, folders)
-        raise document.error(Mistake(("cwd",), f"there is no folder `{spec.cwd}` in {code}{fix}"))
+        document.mistakes.append(Mistake(("cwd",), f"there is no folder `{spec.cwd}` in {code}{fix}"))
 
 
 def _run_file(document: Document, spec: SweepSpec, folder: Path, code: Path | None) -> Path | None:
@@ -124,7 +117,8 @@ def _run_file(document: Document, spec: SweepSpec, folder: Path, code: Path | No
         if (base / source).is_file():
             return Path(os.path.normpath(base / source))
     neighbours = [str(source.with_name(file.name)) for file in (folder / source).parent.glob("*.py")]
-    raise document.error(Mistake(("run",), f"there is no `{source}` in {folder}{did_you_mean(source, neighbours)}"))
+    document.mistakes.append(Mistake(("run",), f"there is no `{source}` in {folder}{did_you_mean(source, neighbours)}"))
+    return None
 
 
 def _as_shipped(document: Document, run_file: Path, shipment: Shipment | None) -> str:
@@ -132,11 +126,12 @@ def _as_shipped(document: Document, run_file: Path, shipment: Shipment | None) -
         return str(run_file)
     if not run_file.is_relative_to(shipment.folder):
         message = f"{run_file} is outside the code folder; set `code` to a folder that holds it."
-        raise document.error(Mistake(("run",), message))
+        document.mistakes.append(Mistake(("run",), message))
+        return str(run_file)
     name = run_file.relative_to(shipment.folder).as_posix()
     if name not in shipment.files:
         message = f"`{name}` would not be shipped: `data`, .gitignore or .sweepdignore leaves it out."
-        raise document.error(Mistake(("run",), message))
+        document.mistakes.append(Mistake(("run",), message))
     return name
 
 
@@ -180,8 +175,9 @@ def _function_doubts(run: str, run_file: Path | None) -> list[Mistake]:
     return [Mistake(("run",), f"`{source}` seems to have no function `{name}`{did_you_mean(name, defined)}")]
 
 
-def _shipment(document: Document, code: Path, unshipped: list[Path]) -> Shipment:
+def _shipment(document: Document, code: Path, unshipped: list[Path]) -> Shipment | None:
     try:
         return select_files(code, unshipped)
     except InputError as error:
-        raise document.error(Mistake(("code",), str(error))) from None
+        document.mistakes.append(Mistake(("code",), str(error)))
+        return None

@@ -12,6 +12,7 @@ from sweepd.text import did_you_mean, listed, nearest, shortened, storable
 
 Key = tuple[str | int, ...]
 
+MAX_MISTAKES = 100  # after so many, no more are looked for
 # Other tools' words for ours, which no spelling distance would find.
 SYNONYMS = {"low": "min", "lower": "min", "high": "max", "upper": "max", "choices": "values", "direction": "goal"}
 
@@ -24,11 +25,13 @@ class Mistake(NamedTuple):
         return ": ".join(filter(None, [place, ".".join(map(str, self.key)), self.message]))
 
 
-def mistakes_at(messages: Mapping[Key, str]) -> ValidationError:
-    """An error for a validator to raise about keys below the one that it is validating."""
+def mistakes_at(messages: Mapping[Key, str], facts: Mapping[Key, dict[str, Any]] | None = None) -> ValidationError:
+    """An error for a validator to raise about keys below the one that it is validating. `facts` go in its `ctx`."""
     details = [
         InitErrorDetails(
-            type=PydanticCustomError("mistake", "{message}", {"message": storable(message)}),
+            type=PydanticCustomError(
+                "mistake", "{message}", {"message": storable(message), **(facts or {}).get(key, {})}
+            ),
             loc=tuple(storable(part) if isinstance(part, str) else part for part in key),
             input=None,
         )
@@ -107,14 +110,17 @@ class Section(BaseModel):
     @classmethod
     def _refuse_unknown(cls, mapping: Mapping[str, Any], known: Collection[str]) -> None:
         messages: dict[Key, str] = {}
+        meant: dict[Key, dict[str, Any]] = {}
         for key in [key for key in mapping if key not in known][:20]:
+            match = None if key in cls.hints else nearest(SYNONYMS.get(key, key), known)
+            meant[(str(key),)] = {} if ":" in str(key) else {"meant": match}
             if ":" in str(key):
                 messages[(str(key),)] = "unknown key; put a space after the colon."
             elif key in cls.hints:
                 messages[(str(key),)] = f"unknown key; {cls.hints[key]}"
-            elif match := nearest(SYNONYMS.get(key, key), known):
+            elif match:
                 messages[(str(key),)] = f"unknown key; did you mean `{match}`?"
             else:
                 messages[(str(key),)] = f"unknown key; expected {listed(known, 'or')}."
         if messages:
-            raise mistakes_at(messages)
+            raise mistakes_at(messages, meant)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self, get_args
@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, field_v
 from sweepd.spec.command import Command, script_of, unknown_placeholder
 from sweepd.spec.judging import Metric, Pruner
 from sweepd.spec.limits import TIME_LIMITS, Checkpoints, Resources, Span, StallTimeout
-from sweepd.spec.mistakes import Section, got, mistakes_at, one_of
+from sweepd.spec.mistakes import Key, Mistake, Section, got, mistakes_at, one_of
 from sweepd.spec.parameters import Parameter, flattened
 from sweepd.spec.space import Space
 from sweepd.spec.values import WHOLE, Name, PlainData, Rule, Text, as_text, is_number
@@ -200,22 +200,28 @@ class SweepSpec(Section):
 
     @model_validator(mode="after")
     def _check_space(self) -> Self:
-        if mistakes := dict(self.space.mistakes(self.start_with)):
-            raise mistakes_at(mistakes)
-        if self.command and (mistake := unknown_placeholder(self.command, self.space.names)):
-            raise mistakes_at({("command",): mistake})
+        found: dict[Key, str] = {}
+        mistakes = [*self.space.mistakes(self.start_with), *self._command_mistakes()]
+        for key, message in mistakes or self._search_mistakes():  # which may go through the space
+            found[key] = f"{found[key]} Also, {message}" if key in found else message
+        if found:
+            raise mistakes_at(found)
+        return self
+
+    def _command_mistakes(self) -> Iterator[Mistake]:
+        unknown = (unknown_placeholder([argument], self.space.names) for argument in self.command or ())
+        return (Mistake(("command",), message) for message in [*dict.fromkeys(filter(None, unknown))][:20])
+
+    def _search_mistakes(self) -> Iterator[Mistake]:
         if self.space.is_weighted and self.search not in ("random", "sobol"):
-            raise mistakes_at({("search",): "`weights` need `search: random` or `search: sobol`."})
+            yield Mistake(("search",), "`weights` need `search: random` or `search: sobol`.")
         if self.search != "grid":
-            return self
-        continuous = [name for name, parameter in self.parameters.items() if parameter.size is None]
-        if continuous:
-            message = "`search: grid` needs a list of values, or a range with a `step`."
-            raise mistakes_at({("parameters", name): message for name in continuous})
+            return
+        for name in (name for name, parameter in self.parameters.items() if parameter.size is None):
+            yield Mistake(("parameters", name), "`search: grid` needs a list of values, or a range with a `step`.")
         if (self.max_trials or 0) > MAX_TRIALS and not self.budget.limits_compute:
             message = f"the grid has more than {MAX_TRIALS:,} cells; shrink it, or set `budget: {{trials: N}}`."
-            raise mistakes_at({("search",): message})
-        return self
+            yield Mistake(("search",), message)
 
     @cached_property
     def space(self) -> Space:

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from sweepd.errors import SpecError
-from sweepd.spec.mistakes import Key, Mistake
+from sweepd.spec.mistakes import MAX_MISTAKES, Key, Mistake
 from sweepd.spec.pasting import as_typed
 
 MAX_VALUES = 100_000  # after aliases are expanded
@@ -27,6 +27,7 @@ _WORDS: dict[str, Any] = {
     **{word: float(word.replace(".", "")) for word in [".inf", "-.inf", ".Inf", ".nan", ".NaN"]},
 }
 _UNTAGGED = "untagged"
+_NO_TAGS = "YAML tags are not supported; remove the tag."
 _DECIMAL_COMMA = re.compile(r"[-+]?[0-9.]+,[0-9]+(?:[eE][-+]?[0-9]+)?")
 
 
@@ -37,13 +38,17 @@ def compose(text: str) -> yaml.Node | None:
 
 def read_value(text: str, key: str, *, keeps_plus: bool = False) -> Any:
     """One value from the command line, by the same rules as in a file. With `keeps_plus`, `+20` stays text."""
+    builder = (_AdditionBuilder if keeps_plus else Builder)(Path(key))
     try:
         root = compose(text)
-        return None if root is None else (_AdditionBuilder if keeps_plus else Builder)(Path(key)).build(root, ())
+        value = None if root is None else builder.build(root, ())
     except (yaml.YAMLError, RecursionError):
         raise SpecError(
             f"{key}: its value is not valid YAML; check the brackets, and quote it for the shell."
         ) from None
+    if builder.mistakes:
+        raise SpecError("\n".join(mistake.at(key) for mistake in builder.mistakes))
+    return value
 
 
 def as_yaml(content: Any, *, flow: bool = False, inline: bool = False) -> str:
@@ -73,6 +78,7 @@ class Builder:
     def __init__(self, path: Path) -> None:
         self.lines: dict[Key, int] = {}
         self.doubts: list[Mistake] = []
+        self.mistakes: list[Mistake] = []  # after which the rest can still be read
         self._path = path
         self._values = 0
 
@@ -84,7 +90,7 @@ class Builder:
         if isinstance(node, yaml.ScalarNode):
             return self._scalar(node, key)
         if node.tag != _UNTAGGED:
-            raise self._error(node, key, "YAML tags are not supported; remove the tag.")
+            self._note(key, _NO_TAGS)
         if node.flow_style:  # type: ignore[attr-defined]
             self._check_commas(node, key)
         if isinstance(node, yaml.SequenceNode):
@@ -105,7 +111,7 @@ class Builder:
                     merged = self.build(source, key) | merged
             else:
                 if name in own:
-                    self._repeated(name_node, (*key, name))
+                    self._repeated((*key, name))
                 self.lines[*key, name] = name_node.start_mark.line + 1
                 own[name] = self.build(value_node, (*key, name))
         return merged | own
@@ -114,20 +120,20 @@ class Builder:
         text: str = node.value
         tag = node.tag.rpartition(":")[2]
         if tag not in (_UNTAGGED, "str", "int", "float"):
-            raise self._error(node, key, "YAML tags are not supported; remove the tag.")
+            self._note(key, _NO_TAGS)
         always_text = key == ("name",) or (len(key) == 2 and key[0] == "env")  # `1.10` must not become 1.1
         if always_text or tag == "str" or (node.style and tag == _UNTAGGED):
             return text
         if key[:1] == ("command",) and len(key) == 2:
             return text
         if _DECIMAL_COMMA.fullmatch(text):
-            raise self._error(node, key, _comma_advice(text))
+            self._note(key, _comma_advice(text))
         if _INTEGER.fullmatch(text) and tag != "float" and len(text) < 100:
             return int(text)
         return float(text) if _FLOAT.fullmatch(text) else _WORDS.get(text, text)
 
-    def _repeated(self, node: yaml.Node, key: Key) -> None:
-        raise self._error(node, key, f"this key is also on line {self.lines[key]}; remove one.")
+    def _repeated(self, key: Key) -> None:
+        self._note(key, f"this key is also on line {self.lines[key]}; remove one.")
 
     def _check_commas(self, node: yaml.Node, key: Key) -> None:
         """In brackets, `0,001` would be two numbers. `[16,32]`, with no space after any comma, is."""
@@ -138,7 +144,15 @@ class Builder:
         for text, gap in joints:
             is_suspect = re.search(r",0[0-9]", text) or (is_spaced and re.match(r"-?[0-9],", text))
             if gap == 1 and is_suspect and _DECIMAL_COMMA.fullmatch(text):
-                raise self._error(node, key, _comma_advice(text))
+                self._split_by_comma(key, text)
+                return
+
+    def _split_by_comma(self, key: Key, text: str) -> None:
+        self._note(key, _comma_advice(text))
+
+    def _note(self, key: Key, message: str) -> None:
+        if len(self.mistakes) < MAX_MISTAKES:
+            self.mistakes.append(Mistake(key, message))
 
     def _error(self, node: yaml.Node, key: Key, message: str) -> SpecError:
         return SpecError(Mistake(key, message).at(f"{self._path}:{node.start_mark.line + 1}"))
@@ -162,16 +176,14 @@ class WandbBuilder(Builder):
         try:
             return loader.construct_object(yaml.ScalarNode(tag, node.value))
         except (ValueError, KeyError, IndexError, OverflowError, yaml.YAMLError):
-            raise self._error(node, key, "this is not a number that YAML can read; correct it, or quote it.") from None
+            self._note(key, "this is not a number that YAML can read; correct it, or quote it.")
+            return node.value
 
-    def _repeated(self, node: yaml.Node, key: Key) -> None:
+    def _repeated(self, key: Key) -> None:
         self.doubts.append(Mistake(key, f"this key is also on line {self.lines[key]}; as in W&B, the last one wins."))
 
-    def _check_commas(self, node: yaml.Node, key: Key) -> None:
-        try:
-            super()._check_commas(node, key)
-        except SpecError:
-            self.doubts.append(Mistake(key, "a comma here parts two numbers; for a fraction, write a decimal point."))
+    def _split_by_comma(self, key: Key, text: str) -> None:
+        self.doubts.append(Mistake(key, "a comma here parts two numbers; for a fraction, write a decimal point."))
 
 
 def _comma_advice(text: str) -> str:

@@ -33,10 +33,10 @@ _STOPPING_KEYS = ("type", "min_iter", "max_iter", "s", "eta", "strict")
 
 
 def converted(document: Document) -> Document:
-    """With the same lines, and with what was noticed among its doubts."""
+    """With the same lines, and with what was noticed among its doubts and mistakes."""
     conversion = _Conversion(document)
     content = {key: value for key, value in conversion.content().items() if value}
-    return Document(content, document.path, document.lines, [*document.doubts, *conversion.doubts])
+    return Document(content, document.path, document.lines, [*document.doubts, *conversion.doubts], document.mistakes)
 
 
 class _Conversion:
@@ -49,7 +49,8 @@ class _Conversion:
     def content(self) -> dict[str, Any]:
         if not isinstance(self._method, str) or self._method not in _SEARCHES:
             fix = did_you_mean(self._method, _SEARCHES)
-            raise self._refusal(("method",), f"expected {listed(_SEARCHES, 'or')}, {got(self._method)}{fix}")
+            self._refuse(("method",), f"expected {listed(_SEARCHES, 'or')}, {got(self._method)}{fix}")
+            self._method = "random"  # which takes any parameter
         parameters = Parameters(self._document, self._method, self.doubts)
         swept = parameters.convert(self._written.get("parameters"), ("parameters",))
         self._check_keys()
@@ -81,7 +82,7 @@ class _Conversion:
         if not (isinstance(written, Mapping) and isinstance(written.get("name"), str) and written["name"]):
             problem = f"expected a mapping such as `{{name: val_loss, goal: minimize}}`, {got(written)}"
             if is_needed:
-                raise self._refusal(("metric",), f"{problem}; bayes and hyperband need one.")
+                self._refuse(("metric",), f"{problem}; bayes and hyperband need one.")
             name = written if isinstance(written, str) and written else RUNTIME
             self._warn(("metric",), f"{problem}; trials will be ranked by `{name}`.")
             self.doubts += goal_doubts(name) if name != RUNTIME else []
@@ -157,8 +158,8 @@ class _Conversion:
     def _warn(self, key: Key, message: str) -> None:
         self.doubts.append(Mistake(key, message))
 
-    def _refusal(self, key: Key, message: str) -> Exception:
-        return self._document.error(Mistake(key, message))
+    def _refuse(self, key: Key, message: str) -> None:
+        self._document.mistakes.append(Mistake(key, message))
 
 
 def _bands(written: Mapping[str, Any]) -> list[int]:

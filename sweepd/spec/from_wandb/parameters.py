@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sweepd.spec.distribution import LARGEST_EXPONENT
 from sweepd.spec.document import Document
-from sweepd.spec.mistakes import Key, Mistake, got
+from sweepd.spec.mistakes import MAX_MISTAKES, Key, Mistake, got
 from sweepd.spec.parameters import MAX_EXACT_INTEGER
 from sweepd.spec.values import MAX_NESTING, as_decimal, identity, is_number, is_whole
 from sweepd.text import did_you_mean, listed
@@ -44,6 +44,10 @@ def as_received(value: Any, depth: int = 0) -> Any:
     return int(value) if is_whole(value) and abs(value) <= MAX_EXACT_INTEGER else value
 
 
+class _Refusal(Exception):
+    """Its arguments are one parameter's mistakes."""
+
+
 class Parameters:
     def __init__(self, document: Document, method: str, doubts: list[Mistake]) -> None:
         self.cells = 1  # of the grid
@@ -53,9 +57,24 @@ class Parameters:
 
     def convert(self, written: object, key: Key) -> dict[str, Any]:
         if not (isinstance(written, Mapping) and written) or len(key) > MAX_NESTING:
-            raise self._refusal(key, f"expected a mapping of parameters, {got(written)}.")
+            self._note([Mistake(key, f"expected a mapping of parameters, {got(written)}.")])
+            return {"x": 0}
         names = sorted(written, key=str) if self._method == "grid" else written
-        return {name: self._parameter(written[name], (*key, str(name))) for name in names}
+        converted: dict[str, Any] = dict.fromkeys(
+            names, 0
+        )  # a refused one stays a constant, so that the rest can be checked
+        for name in names:
+            try:
+                converted[name] = self._parameter(written[name], (*key, str(name)))
+            except _Refusal as refusal:
+                self._note(refusal.args)
+        return converted
+
+    def _note(self, mistakes: Iterable[Mistake]) -> None:
+        """But not what follows from a number that YAML could not read."""
+        known = self._document.mistakes
+        if len(known) < MAX_MISTAKES:
+            known += [mistake for mistake in mistakes if all(mistake.key != each.key for each in known)]
 
     def _parameter(self, written: object, key: Key) -> Any:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]*", str(key[-1])):
@@ -67,8 +86,8 @@ class Parameters:
             return {"parameters": self.convert(written["parameters"], (*key, "parameters"))}
         kind = self._kind(written, key)
         self._refuse_others(written, key, ["distribution", *_KEYS[kind]], f"`{kind}`")
-        for name in (name for name, default in _KEYS[kind].items() if default is None and name not in written):
-            raise self._refusal(key, f"`{kind}` needs `{name}`.")
+        if missing := [f"`{name}`" for name, default in _KEYS[kind].items() if default is None and name not in written]:
+            raise self._refusal(key, f"`{kind}` needs {listed(missing)}.")
         given = {**_KEYS[kind], **as_received(written)}
         if kind == "constant":
             return _constant(given["value"])
@@ -127,10 +146,15 @@ class Parameters:
         )
 
     def _numeric(self, kind: str, given: Mapping[str, Any], key: Key) -> Any:
+        mistakes = []
         for name in _KEYS[kind]:
             is_positive = name in ("q", "sigma", "a", "b") or kind.endswith("_values")
             if not (is_number(given[name]) and (0 if is_positive else -1e300) < given[name] < 1e300):
-                raise self._refusal((*key, name), f"expected a number{' above 0' * is_positive}, {got(given[name])}.")
+                mistakes.append(
+                    Mistake((*key, name), f"expected a number{' above 0' * is_positive}, {got(given[name])}.")
+                )
+        if mistakes:
+            raise _Refusal(*mistakes)
         family, step = kind.removeprefix("q_"), given.get("q")
         rounding = {} if step is None else {"round": as_received(step)}
         if family == "beta":
@@ -169,12 +193,11 @@ class Parameters:
         return (math.exp(-high), math.exp(-low)) if family.startswith("inv") else (math.exp(low), math.exp(high))
 
     def _refuse_others(self, written: Mapping[str, Any], key: Key, known: list[str], what: str) -> None:
-        for name in written:
-            if name not in known:
-                raise self._refusal((*key, str(name)), f"{what} takes only {listed(known)}.")
+        others = [name for name in written if name not in known][:20]
+        self._note(Mistake((*key, str(name)), f"{what} takes only {listed(known)}.") for name in others)
 
     def _refusal(self, key: Key, message: str) -> Exception:
-        return self._document.error(Mistake(key, message))
+        return _Refusal(Mistake(key, message))
 
 
 def _constant(value: Any) -> Any:
