@@ -53,6 +53,7 @@ def trial_info(sweep: SweepRow, trial: TrialRow) -> TrialInfo:
         attempts=trial.attempts,
         retry_of=trial.retry_of,
         confirms=trial.confirms,
+        space_version=trial.space_version,
         seed=sweep.spec.seed if trial.seed is None else trial.seed,
         progress=trial.progress_in(sweep),
         metrics=trial.metrics,

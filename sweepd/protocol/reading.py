@@ -40,6 +40,9 @@ class TrialInfo(Message):
     attempts: int
     retry_of: int | None = Field(description="The trial that it runs again.")
     confirms: int | None = Field(description="The leader that it runs again on another seed.")
+    space_version: int = Field(
+        1, description="Of the search space that made it: 1, and one more after each edit of it."
+    )
     seed: int
     progress: float | None = Field(description="The share of a full training done, where that is known.")
     metrics: dict[str, float] = Field(description="The latest value of everything that was reported.")

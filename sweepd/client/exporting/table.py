@@ -9,7 +9,18 @@ from typing import Any
 from sweepd.protocol import SweepInfo, TrialInfo
 
 _FIRST = ("number", "state", "value")
-_LAST = ("reason", "progress", "attempts", "seed", "retry_of", "confirms", "worker", "started_at", "ended_at")
+_LAST = (
+    "reason",
+    "progress",
+    "attempts",
+    "seed",
+    "retry_of",
+    "confirms",
+    "worker",
+    "started_at",
+    "ended_at",
+    "space_version",
+)
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 

@@ -1,0 +1,63 @@
+"""Edits and warm starts, through the real queue."""
+
+import contextlib
+
+import pytest
+from sqlalchemy import create_engine, text
+
+from playing import Clock, Player
+from sweepd.errors import Refused
+from sweepd_api.queue import steering
+from sweepd_api.store import Store
+
+
+@pytest.fixture
+def player(tmp_path, files):
+    clock = Clock()
+    with contextlib.closing(Store(str(tmp_path / "sweeps.db"), clock=clock)) as store:
+        yield Player(store, files, clock, curve=lambda params, progress, seed: params["x"])
+
+
+def edit(player, **changes):
+    steering.edit(player.store, player.sweep, changes)
+
+
+def test_a_used_up_space_ends_the_sweep_with_its_reason(player):
+    player.workers = 3
+    player.submit({"x": [1, 2, 3, 4]}, search="tpe", budget=40, pruner="none").play()
+    assert sorted(trial.params["x"] for trial in player.trials) == [1, 2, 3, 4]
+    assert (player.info.state, player.info.max_trials) == ("finished", 4)
+    assert "tried every setting" in player.info.reason
+
+
+def test_a_trial_says_which_version_of_the_space_made_it(player, tmp_path):
+    player.submit({"x": [1, 2]}, budget=1, pruner="none").play()
+    edit(player, budget={"trials": 2})
+    player.play()
+    edit(player, parameters={"x": [3]}, budget={"trials": 3})
+    steering.retry(player.store, player.sweep, 0)
+    versions = [(1, 1), (2, 1), (1, 1), (3, 2)]
+    assert [(trial.params["x"], trial.space_version) for trial in player.play().trials] == versions
+
+    # A database from before the column gets the same from its events.
+    with create_engine(f"sqlite:///{tmp_path}/sweeps.db").begin() as connection:
+        for table in ("sweeps", "trials"):
+            connection.execute(text(f"ALTER TABLE {table} DROP COLUMN space_version"))
+        connection.execute(text("UPDATE alembic_version SET version_num = '0007'"))
+    connection.engine.dispose()
+    with contextlib.closing(Store(str(tmp_path / "sweeps.db"))) as player.store:
+        assert [(trial.params["x"], trial.space_version) for trial in player.trials] == versions
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"parameters": {"x": 0.3, "y": [1, 2]}}, "shares only `x`, which this sweep holds constant"),
+        ({"parameters": {"y": [1, 2]}}, "has none of these parameters"),
+        ({"metric": {"goal": "maximize"}}, r"has another goal \(minimize, not maximize\)"),
+    ],
+)
+def test_a_warm_start_that_could_learn_nothing_says_why(player, keys, message):
+    player.submit(name="old")
+    with pytest.raises(Refused, match=message):
+        player.submit(warm_start="old", **keys)
