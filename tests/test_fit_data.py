@@ -232,3 +232,17 @@ def test_a_ready_batch_that_the_loss_changes_in_place_is_redone_from_the_origina
 
     ready = DataLoader([(X.clone(), Y)], batch_size=None)
     assert_same_weights(trained(ready, limited(scaling, 4))[0], trained((X * 2, Y))[0])
+
+
+@pytest.mark.parametrize("claimed", [10, 20, 40])
+def test_a_streams_wrong_length_is_noted_and_bends_only_the_first_epoch(claimed):
+    class Sized(Stream):
+        def __len__(self):
+            return claimed
+
+    data = Sized(list(zip(X[:20], Y[:20], strict=True)))
+    history = fit(network(), data, mse, batch_size=2, epochs=3, lr=0.1, schedule="linear")
+    later = {update: rate for update, rate in history["lr"] if update > 10}
+    assert later == pytest.approx({update: 0.1 * (1 - (update - 1) / 30) for update in range(11, 31)})
+    noted = [note.evidence for note in history.notes if note.kind == "wrong_length"]
+    assert noted == [{"claimed": claimed, "seen": 20}] * (claimed != 20)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from sweepd.training.listener import Alone
 from training import (
     as_on_a_gpu,
     assert_same_weights,
@@ -365,3 +366,28 @@ def test_a_bad_validation_sample_is_named():
     x[7] = math.nan
     note = notes(fit(network(), samples(8), mse, val_data=(x, y), batch_size=2))["bad_validation"]
     assert "in `val_data`, sample 7 has NaN" in note.message
+
+
+class Recording(Alone):
+    def __init__(self, samples):
+        super().__init__()
+        self.samples = samples
+
+    def learn(self, findings):
+        self.samples += filter(None, [findings.layers])
+
+
+@pytest.mark.parametrize(("bad_from", "factor"), [(1, math.nan), (99, math.nan), (99, 1e30)])
+def test_the_layers_are_sampled_at_the_death(bad_from, factor):
+    sampled, (x, y) = [], regression(0)
+    y[2 * (bad_from - 1) :] *= factor
+    death(classifier(), (x, y), mse, batch_size=2, shuffle=False, _listener=Recording(sampled))
+    assert (sampled[-1].update, set(sampled[-1].grad_norm)) == (bad_from, {"0", "2"})
+    assert not sampled[-1].grad_norm["2"] < 1e20
+
+
+def test_the_layers_of_a_training_that_diverges_are_sampled_as_it_ends():
+    sampled = []
+    error = death(classifier(), regression(0), mse, lr=30, epochs=99, _listener=Recording(sampled))
+    assert (error.state, sampled[-1].update) == ("diverged", error.diagnosis["updates"])
+    assert sampled[-1].grad_norm["2"] > 100 * sampled[0].grad_norm["2"]

@@ -319,3 +319,25 @@ def test_a_skip_restores_a_moving_average_of_the_models_own():
     x, y = samples(40)
     x[9] = math.nan
     assert fit(network(Averaging()), (x, y), mse, batch_size=4)["skipped_updates"][-1] == (10, 1)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw", "lars"])
+@pytest.mark.parametrize("decay", [{}, {"weight_decay": 0.1}, {"param_groups": {"0": {"weight_decay": 0.1}}}])
+@pytest.mark.parametrize("can_fuse", [True, False])
+def test_a_sparse_embedding_trains_as_a_dense_one_does(optimizer, decay, can_fuse):
+    def trained(sparse):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(6, 2, sparse=sparse), nn.Linear(2, 1)).double()
+        model[1].to(torch.float64 if can_fuse else torch.float32)
+        options = {"optimizer": optimizer, "lr": 0.1, "batch_size": 2, **decay}
+        fit(model, torch.arange(4), lambda m, b: m[1](m[0](b).to(m[1].weight.dtype)).square().mean(), **options)
+        return model
+
+    assert_same_weights(trained(sparse=True), trained(sparse=False), 1e-6)
+
+
+def test_overflows_of_the_loss_scale_are_counted_and_noted_when_they_are_many():
+    history = fit(classifier(), classes(120), lambda m, b: cross_entropy(m, b) * 1e4, batch_size=4, precision="fp16")
+    overflows = history["overflowed_updates"][-1][1]
+    assert history["loss_scale"][-1][1] == 2 ** (16 - overflows)
+    assert notes(history)["overflowed_updates"].evidence == {"count": overflows}

@@ -128,7 +128,12 @@ class Journal:
             self._loss, self._grad_norm = WeightedMean(), WeightedMean()
         if window.ends_round and self._round_loss.weight:
             figures["epoch_loss"], self._round_loss = self._round_loss.value, WeightedMean()
-        counts = {"skipped_updates": self._tally.skipped, "zeroed_updates": self._tally.zeroed}
+        tally = self._tally
+        counts = {
+            "skipped_updates": tally.skipped,
+            "zeroed_updates": tally.zeroed,
+            "overflowed_updates": tally.overflowed,
+        }
         return figures | {name: each for name, each in {**counts, "loss_scale": self._loss_scale}.items() if each}
 
     def _validation_name(self, name: str) -> str:

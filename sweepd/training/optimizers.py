@@ -56,6 +56,14 @@ def owned_parameters(optimizer: optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def needs_dense_gradient(optimizer: optim.Optimizer, parameter: torch.Tensor) -> bool:
+    """Adam takes no sparse gradient, nor does SGD where it adds weight decay, which reaches every row."""
+    if isinstance(optimizer, optim.SGD):
+        decayed = (group["params"] for group in optimizer.param_groups if group["weight_decay"])
+        return any(each is parameter for members in decayed for each in members)
+    return isinstance(optimizer, fused.Fused | optim.Adam | optim.AdamW)
+
+
 def _grouped(model: nn.Module, trainable: list[nn.Parameter], groups: ParameterGroups, lr: float) -> list[Any]:
     """A parameter goes to the first pattern that matches it. The rest come first, so theirs is the rate reported."""
     if not (isinstance(groups, Mapping) and all(isinstance(settings, Mapping) for settings in groups.values())):

@@ -14,6 +14,8 @@ from sweepd.training.history import Notebook
 from sweepd.training.listener import Listener
 from sweepd.training.team import Team
 
+LENGTH_TOLERANCE = 0.02  # of an epoch
+
 
 @dataclass(slots=True)
 class Window:
@@ -38,6 +40,7 @@ class _Place:
     epoch: int = 0
     batches: int = 0  # of this epoch
     seen: int = 0  # of this epoch's length
+    true_length: int = 0  # of an epoch, once one has shown that the data's `__len__` is wrong
 
 
 class Plan:
@@ -87,6 +90,7 @@ class Plan:
                 place.seen += len(batches) if self.source.counts_batches else samples
                 place.position = end = self._position(place.update, place.epoch, place.seen, ends_epoch)
                 if ends_epoch:
+                    self._check_length(place.seen)
                     place.epoch, place.batches, place.seen = place.epoch + 1, 0, 0
                 is_last = end == self.length or (ends_epoch and not self._can_go_on(place.update))
                 ends_round = is_last or (place.update % self.validate_every == 0 if self.validate_every else ends_epoch)
@@ -130,7 +134,22 @@ class Plan:
     def _position(self, update: int, epoch: int, seen: int, ends_epoch: bool) -> int:
         if self._max_steps:
             return update * self._window_size
+        if self._place.true_length:
+            seen = seen * self._epoch_length // self._place.true_length
         return epoch * self._epoch_length + (self._epoch_length if ends_epoch else min(seen, self._epoch_length - 1))
+
+    def _check_length(self, seen: int) -> None:
+        """The whole training's length has been announced, so later epochs are stretched to fit it."""
+        claimed = self.source.length
+        if self._max_steps or not claimed or abs(seen - claimed) <= max(LENGTH_TOLERANCE * claimed, 1):
+            return
+        self._place.true_length = seen
+        unit = "batches" if self.source.counts_batches else "samples"
+        message = (
+            f"`data` gave {seen:,} {unit} in an epoch, but its length says {claimed:,}, so the schedule and the "
+            "progress were off in the first epoch; correct its `__len__`, or pass `max_steps`."
+        )
+        self._notebook.note("wrong_length", message, claimed=claimed, seen=seen)
 
     def _can_go_on(self, update: int) -> bool:
         if not self.source.can_restart:

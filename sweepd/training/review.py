@@ -15,6 +15,7 @@ from sweepd.training.plan import Plan, Window
 from sweepd.training.tally import Tally
 
 LEAST_UPDATES_TO_JUDGE_CLIPPING = 20
+MANY_OVERFLOWS = 0.25  # of the updates; a few are how the fp16 loss scale finds its level
 TINY_RATIO = 1e-4  # of a step to the weights; about 1e-3 is usual
 WILD_RATIO = 0.05
 STANDS_OUT = 20  # times the other layers'
@@ -97,6 +98,13 @@ class Review:
                 '`on_nonfinite="stop"` to find where they come from.',
                 count=tally.zeroed,
             )
+        if tally.overflowed > MANY_OVERFLOWS * tally.updates:
+            self.notebook.note(
+                "overflowed_updates",
+                f"Lost {tally.overflowed:,} of {counted(tally.updates, 'update')} to overflows of the fp16 loss scale; "
+                'train for longer, scale the loss down, or use `precision="bf16"`.',
+                count=tally.overflowed,
+            )
 
     def _clipping(self) -> None:
         norms = self.tally.grad_norms
@@ -158,7 +166,7 @@ class Review:
 
     def _usual_ratios(self, least_samples: int = 3) -> dict[str, float]:
         """Without the first update, when layers that start near zero change most."""
-        samples = self.notebook.history.layers[1:]
+        samples = [sample for sample in self.notebook.history.layers[1:] if sample.update_ratio]
         if len(samples) < least_samples:
             return {}
         return {

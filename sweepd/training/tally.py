@@ -34,6 +34,7 @@ class Tally:
     def __init__(self, precision: Precision, on_nonfinite: str) -> None:
         self.losses, self.grad_norms = array("d"), array("d")  # of the updates that were applied
         self.updates = self.skipped = self.zeroed = 0
+        self.overflowed = 0  # the fp16 loss scale, which then halved
         self.last: Window | None = None
         self.last_skipped: Window | None = None
         self._has_scaler = precision.scaler is not None
@@ -46,6 +47,7 @@ class Tally:
             "updates": self.updates,
             "skipped": self.skipped,
             "zeroed": self.zeroed,
+            "overflowed": self.overflowed,
             "losses": self.losses.tolist(),
             "grad_norms": self.grad_norms.tolist(),
         }
@@ -54,6 +56,7 @@ class Tally:
         self.updates = state["updates"]
         self.skipped = state["skipped"]
         self.zeroed = state["zeroed"]
+        self.overflowed = state.get("overflowed", 0)  # older checkpoints lack it
         self.losses, self.grad_norms = array("d", state["losses"]), array("d", state["grad_norms"])
 
     def could_end_within(self, updates: int) -> bool:
@@ -76,6 +79,7 @@ class Tally:
             self.zeroed += int(update.zeroed)
             self._running, self._first_bad = 0, None
         elif update.weight and self._has_scaler and math.isfinite(update.loss):
+            self.overflowed += 1
             if update.loss_scale < COLLAPSED_SCALE:
                 raise NonFinite(f"The fp16 loss scale collapsed to {update.loss_scale:.1g}", window)
         elif update.weight:

@@ -18,7 +18,7 @@ from sweepd.training.feeder import Feeder
 from sweepd.training.fused import Fused
 from sweepd.training.layers import Layers
 from sweepd.training.losses import Objective
-from sweepd.training.optimizers import owned_parameters
+from sweepd.training.optimizers import needs_dense_gradient, owned_parameters
 from sweepd.training.plan import Window
 from sweepd.training.statistics import RunningStatistics
 from sweepd.training.team import Team
@@ -118,7 +118,8 @@ class Updater:
         for parameter in self._parameters:
             if (gradient := parameter.grad) is not None:
                 if gradient.is_sparse:
-                    parameter.grad = gradient.to_dense() if isinstance(self._optimizer, Fused) else gradient.coalesce()
+                    needs_dense = needs_dense_gradient(self._optimizer, parameter)
+                    parameter.grad = gradient.to_dense() if needs_dense else gradient.coalesce()
                     gradient = parameter.grad.values() if parameter.grad.is_sparse else parameter.grad
                 gradients.append(gradient)
         return gradients

@@ -5,13 +5,14 @@ import math
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from sweepd.errors import TrainingError, TrialStopped
 from sweepd.faults import known_fault
-from sweepd.findings import Diagnosis
+from sweepd.findings import MAX_LAYERS, Diagnosis, LayerSample
 from sweepd.memory import Circumstances, MemoryLog, diagnose_shortage, shortage_in
 from sweepd.training.autopsy.causes import UNKNOWN, Causes
-from sweepd.training.autopsy.replay import replay
+from sweepd.training.autopsy.replay import gradient_norms, replay
 from sweepd.training.data import Batch
 from sweepd.training.feeder import Feeder
 from sweepd.training.journal import NonFiniteMetric
@@ -35,6 +36,16 @@ class Examiner:
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
+        try:
+            with self._diagnosing():
+                yield
+        except (TrainingError, TrialStopped) as error:
+            if getattr(error, "state", None) in ("nan", "diverged") or self.listener.divergence():
+                self._sample_layers_at_death()
+            raise
+
+    @contextlib.contextmanager
+    def _diagnosing(self) -> Iterator[None]:
         try:
             yield
             self._check_the_end()
@@ -61,6 +72,17 @@ class Examiner:
 
     def of_window(self, window: Window) -> Diagnosis:
         return self._replayed(self.feeder, window.batches)
+
+    def _sample_layers_at_death(self) -> None:
+        """The regular samples are far apart, and leave out the updates that were skipped."""
+        tally, notebook = self.causes.tally, self.causes.notebook
+        window = skips.window if (skips := tally.unbroken_skips()) else tally.last
+        if window is None or any(sample.update >= window.update for sample in notebook.history.layers):
+            return
+        with contextlib.suppress(Exception):  # such as too little memory; the death is still the news
+            norms = gradient_norms(self.objective, self.feeder.again(window.batches))
+            kept = dict(islice(norms.items(), MAX_LAYERS))
+            notebook.add_layers(LayerSample(update=window.update, grad_norm=kept, update_ratio={}))
 
     def _of_skips(self, skips: NonFinite) -> TrainingError:
         return self._nan(str(skips), self.of_window(skips.window), update=skips.window.update)

@@ -54,6 +54,19 @@ def replay(objective: Objective, pieces: Pieces, *, in_half: bool) -> Replay:
     return seen
 
 
+def gradient_norms(objective: Objective, pieces: Pieces) -> dict[str, float]:
+    """By layer, of the weighted mean loss, be it finite or not. Leaves the model as it was."""
+    total = 0.0
+    with _undisturbed(objective.model):
+        for batch, piece in pieces:
+            with objective.precision.autocast():
+                mean, weight = mean_and_weight(objective.loss(objective.model, batch), piece.size)
+            if weight := as_weight(weight):
+                torch.autograd.backward(mean * weight)
+                total += weight
+        return {layer: norm / total for layer, norm in _grad_norms(objective.model).items()}
+
+
 @contextlib.contextmanager
 def _undisturbed(model: torch.nn.Module) -> Iterator[None]:
     statistics = RunningStatistics(model)

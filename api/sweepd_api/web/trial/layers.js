@@ -99,7 +99,9 @@ export function Layers({ path, trial }) {
         ${({ samples }) =>
           samples.some((sample) => Object.keys(sample[figure]).length)
             ? html`<${Heat} samples=${samples} figure=${figure} />`
-            : html`<p class="faint">No layer has been sampled. Only <code>trial.fit</code> does that.</p>`}
+            : samples.length
+              ? html`<p class="faint">No optimizer step was applied, so there are only gradient norms.</p>`
+              : html`<p class="faint">No layer has been sampled. That takes an optimizer step in <code>trial.fit</code>.</p>`}
       <//>
     <//>
   `;
