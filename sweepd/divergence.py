@@ -9,6 +9,8 @@ BASELINE = "loss_baseline"  # reported when `loss` is to be measured against thi
 BLOW_UP_FACTOR = 10
 LEAST_PATIENCE = 4
 MOST_PATIENCE = 100
+ABSURD_FIRST_LOSS = 1_000
+ABSURD_FACTOR = 100  # times the first loss of the calmer trials
 RECOVERING = 0.8  # a loss that has come this far down from its recent peak is given more time
 
 
@@ -70,3 +72,10 @@ class DivergenceDetector:
             f"`{self.name}` blew up from {self._start:.3g} to {self._start + self._excesses[-1]:.3g} and did not "
             "come back; try a lower learning rate, a warm-up or gradient clipping."
         )
+
+
+def blew_up_before_reporting(first_losses: Mapping[int, float]) -> list[int]:
+    """The trials whose first loss, given by their numbers, is already far beyond that of the calmer quarter."""
+    sizes = sorted(abs(loss) for loss in first_losses.values() if loss and math.isfinite(loss))
+    bar = max(ABSURD_FIRST_LOSS, ABSURD_FACTOR * sizes[(len(sizes) - 1) // 4]) if sizes else math.inf
+    return [number for number, loss in first_losses.items() if bar < loss < math.inf]

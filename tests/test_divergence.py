@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from sweepd.divergence import DivergenceDetector
+from sweepd.divergence import DivergenceDetector, blew_up_before_reporting
 
 
 def stopped_at(curve):
@@ -60,3 +60,18 @@ def test_a_healthy_curve_is_left_alone(curve):
 def test_heavy_noise_is_not_divergence(seed):
     noise = random.Random(seed)
     assert stopped_at((0.1 + 2 * 0.99**step) * noise.lognormvariate(0, 0.7) for step in range(2000)) is None
+
+
+@pytest.mark.parametrize(
+    ("first_losses", "blown_up"),
+    [
+        ([2.3, 138_619, 2.1], [1]),
+        ([2.3, 5e4, 9e6, 4e5], [1, 2, 3]),
+        ([138_619], []),
+        ([2e5, 3e5, 9e5], []),
+        ([0.001, 3.0], []),
+        ([0.0, 5e3, math.nan], []),
+    ],
+)
+def test_a_first_loss_is_judged_by_the_other_trials(first_losses, blown_up):
+    assert blew_up_before_reporting(dict(enumerate(first_losses))) == blown_up

@@ -9,7 +9,7 @@ import pytest
 
 from holders import Holder, claim, submit
 from playing import Clock
-from sweepd.findings import Findings, Split
+from sweepd.findings import Findings, Note, Split
 from sweepd.spec.editing import read_assignments
 from sweepd_api import sweeps
 from sweepd_api.queue import steering
@@ -33,12 +33,13 @@ def store(tmp_path):
 
 
 def sweep_of(store, outcome, parameters=SPACE, trials=60, **keys):
-    """`outcome(params, holder)` gives a value, or the name of a death."""
-    sweep = submit(store, parameters=parameters, pruner="none", budget={"trials": trials}, **keys)
+    """`outcome(params, holder)` gives a value, the name of a death, or that with its reason."""
+    sweep = submit(store, parameters=parameters, budget={"trials": trials}, **{"pruner": "none", **keys})
     while assignment := claim(store, sweep).assignment:
         holder = Holder(store, assignment=assignment)
         result = outcome(assignment.params, holder)
-        holder.finish(result, reason="It died.") if isinstance(result, str) else holder.finish(value=result)
+        result = (result, "It died.") if isinstance(result, str) else result
+        holder.finish(result[0], reason=result[1]) if isinstance(result, tuple) else holder.finish(value=result)
     return report(store, sweep)
 
 
@@ -85,6 +86,7 @@ def test_it_invents_nothing_on_pure_noise(store, search):
         )
         assert (set(verdicts(found).values()), found.unstable, found.edges) == ({"unclear"}, None, [])
         assert "too few, or too noisy" in found.text()
+        assert " trials with " not in found.text()
 
 
 def test_a_category_that_was_only_tried_where_all_is_bad_is_not_called_harmless(store):
@@ -190,3 +192,141 @@ def test_a_best_value_that_an_edit_has_left_outside_is_no_edge(store):
     found = sweep_of(store, lambda params, _: (params["x"] - 3) ** 2, {"x": {"min": 1.0, "max": 9}}, 20)
     steering.edit(store, found.id, {"parameters": {"x": {"min": 6}}})
     assert (verdicts(found), report(store, found.id).edges) == ({"x": "matters"}, [])
+
+
+def chapter(found, title):
+    return [remark.text for each in found.chapters if each.title == title for remark in each.remarks]
+
+
+GRID = {"width": [64, 128, 256, 512], "act": ["relu", "gelu"], "x": [1, 2, 3, 4, 5]}
+
+
+def test_every_death_is_counted_with_its_own_cause_and_the_values_that_kill(store):
+    def outcome(params, _):
+        if params["width"] >= 256:
+            return "crashed", "Killed by SIGSEGV (Segmentation fault) at train.py:4; a native library crashed."
+        return (
+            ("failed", f"ValueError at train.py:9: {params['x']} is odd.") if params["act"] == "gelu" else params["x"]
+        )
+
+    found = sweep_of(store, outcome, GRID, 40, start_with=[{"width": 64, "act": "relu", "x": 1}])
+    tally, crash, error = chapter(found, "Where trials die")
+    assert tally == "30 of the search's 40 trials died: 20 crashed and 10 failed."
+    assert crash.endswith("a native library crashed. All 20 trials with `width` of 256 or more crashed.")
+    assert error.endswith("All 20 trials with `act` set to `gelu` died, 10 of them in this way.")
+    assert (verdicts(found)["width"], verdicts(found)["act"]) == ("matters", "matters")
+    assert sum("leave those values out" in text for text in chapter(found, "What to try next")) == 2
+    steering.edit(store, found.id, {"parameters": {"width": [64, 128], "act": ["relu"]}})
+    assert "leave those values out" not in report(store, found.id).text()
+
+
+@pytest.mark.parametrize(
+    ("kills", "sentences"),
+    [
+        (lambda it: it["width"] == 128, ["All 10 trials with `width` set to `128` hung."]),
+        (lambda it: it["x"] in (1, 5), ["All 8 trials with `x` of 1 or less", "All 8 trials with `x` of 5 or more"]),
+        (
+            lambda it: it["width"] > 128 and it["act"] == "gelu",
+            ["All 10 trials with `width` of 256 or more and `act` set to `gelu` hung."],
+        ),
+    ],
+)
+def test_one_value_two_ends_or_a_pair_that_kills_is_named(store, kills, sentences):
+    text = sweep_of(store, lambda it, _: "hung" if kills(it) else 1.0, GRID, 40).text()
+    assert all(sentence in text for sentence in sentences), text
+
+
+def test_a_value_that_kills_in_many_ways_is_named(store):
+    def outcome(params, _):
+        return ("failed", f"Error at train.py:{params['x']}{params['width']}.") if params["act"] == "gelu" else 1.0
+
+    remarks = chapter(sweep_of(store, outcome, GRID, 40), "Where trials die")
+    assert remarks[-2:] == [
+        "10 more trials died of 10 rarer causes, which `sweepd trials` lists.",
+        "All 20 trials with `act` set to `gelu` failed.",
+    ]
+
+
+def test_a_small_grid_names_the_value_with_a_doubt(store):
+    found = sweep_of(store, lambda it, _: "crashed" if it["width"] > 128 else 1.0, {"width": GRID["width"]})
+    assert "Both trials with `width` of 256 or more crashed, though so few may be chance." in found.text()
+
+
+def test_trials_that_were_pruned_before_a_late_bug_do_not_clear_their_values(store):
+    def outcome(params, holder):
+        holder.report(*[1.0] * (9 if params["x"] > 3 else 1), length=9, verdict_due=True)
+        return "failed" if params["x"] > 3 else "pruned"
+
+    found = sweep_of(store, outcome, GRID, 40, pruner="asha")
+    assert "failed" in found.text()
+    assert "trials with `x`" not in found.text()
+
+
+@pytest.mark.parametrize("search", ["auto", "random"])
+def test_an_effect_that_decides_among_the_leaders_is_not_denied(store, search):
+    def outcome(params, _):
+        return (math.log10(params["lr"]) + 1) ** 2 - params["bs"] / 100
+
+    space = {"lr": SPACE["lr"], "bs": [16, 32]}
+    found = [verdicts(sweep_of(store, outcome, space, 30, search=search, seed=seed))["bs"] for seed in range(3)]
+    assert "does_not_matter" not in found
+    assert "matters" in found
+
+
+def test_the_only_parameter_is_found_to_matter_although_most_trials_were_pruned(store):
+    def outcome(params, holder):
+        for steps, progress in (1, 1 / 9), (2, 1 / 3), (6, 1):  # the best rate falls as training goes on
+            loss = 0.31 + 0.1 * (math.log10(params["lr"]) + 1 + 1.5 * progress) ** 2 + abs(noise.gauss(0, 0.05))
+            if verdict := holder.report(*[loss] * steps, length=9, verdict_due=progress < 1):
+                return verdict.state
+        return loss
+
+    noise, space = random.Random(0), {"lr": {"min": 1e-4, "max": 1, "log": True}}
+    assert verdicts(sweep_of(store, outcome, space, 26, pruner="auto")) == {"lr": "matters"}
+
+
+def test_no_advice_leads_back_to_values_that_lost(store):
+    points = [{"x": x} for x in (9.0, 8.0, 7.0, 6.0, 5.0, 4.5, 4.0, 3.5, 2.0, 1.5, 1.0, 3.0)]
+    found = sweep_of(store, lambda it, _: (it["x"] - 3) ** 2, {"x": {"min": 1.0, "max": 9}}, 12, start_with=points)
+    steering.edit(store, found.id, {"parameters": {"x": {"min": 3}}})
+    assert (verdicts(found), report(store, found.id).edges) == ({"x": "matters"}, [])
+
+
+def test_a_faster_split_that_did_worse_is_not_advised(store):
+    def outcome(params, holder):
+        holder.report(1.0, length=1)
+        store.test_clock.now += 640 / params["batch_size"]
+        return params["batch_size"]
+
+    space = {"batch_size": [16, 64], "accumulation_steps": [1, 4]}
+    assert sweep_of(store, outcome, space, constraints="batch_size * accumulation_steps == 64").fastest_split is None
+
+
+def test_leaders_that_ignore_their_seeds_are_not_called_significantly_apart(store):
+    found = sweep_of(store, lambda it, _: it["x"], {"x": [1, 2]}, confirm={"top": 2, "seeds": 3})
+    assert [each.is_behind for each in found.confirmation] == [False, False]
+    assert chapter(found, "On fresh seeds")[-1].startswith("The results were the same on every seed")
+
+
+def test_doubts_about_the_result_follow_the_headline(store):
+    def outcome(params, holder):
+        kinds = {1: ["weights_moment", "stall", "doubtful_score"], 2: ["weights_moment"], 3: ["doubtful_score"]}
+        notes = [Note(kind=kind, message=f"{kind} {params['x']}.") for kind in kinds[params["x"]]]
+        holder.report(findings=[Findings(notes=notes)])
+        return params["x"]
+
+    found = sweep_of(store, outcome, {"x": [1, 2, 3]}, start_with=[{"x": 1}, {"x": 2}])
+    assert chapter(found, "Best settings")[1:4] == [
+        "Its score may have been misread. doubtful_score 1.",
+        "Its weights may not be those that earned its score. weights_moment 1.",
+        "The score of trial 2 may have been misread, so it might be the real winner. Trial 2: doubtful_score 3.",
+    ]
+
+
+def test_a_trial_that_blew_up_before_its_first_report_is_pointed_out(store):
+    def outcome(params, holder):
+        holder.report(138_619 if params["x"] == 3 else 2.3, 1.0, name="loss")
+        return params["x"]
+
+    found = sweep_of(store, outcome, {"x": [1, 2, 3]}, start_with=[{"x": 3}])
+    assert "The first `loss` of trial 0 was 138,619, where others began as low as 2.3." in found.text()

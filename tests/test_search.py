@@ -285,7 +285,7 @@ def test_hyperband_judges_each_trial_within_its_bracket():
 def test_the_reason_gives_the_place_and_the_rank():
     others = rivals(2, 1, 3)
     reason = verdict_on(spec(), [0.5, 2.5], {}, others).reason
-    assert reason.endswith(f"trial {others[1].number}, which had 1.")
+    assert reason.endswith("the best there had 1, and `sweepd best` shows the sweep's leader.")
     assert reason.startswith("At 33% of training its `val_loss` of 2.5 ranked 3 of 4;")
 
 

@@ -1,7 +1,7 @@
 """Says what a sweep has learned, and no more than its trials support."""
 
 from sweepd.protocol.report import Chapter, SweepReport
-from sweepd_api.report import boundaries, edges, importance, leaders, spending, tuning
+from sweepd_api.report import boundaries, deaths, doubts, edges, importance, leaders, spending, tuning
 from sweepd_api.report.evidence import Evidence, gather
 from sweepd_api.store import Store
 
@@ -16,17 +16,19 @@ def _write(evidence: Evidence) -> SweepReport:
     confirmation, on_seeds = leaders.confirmation(evidence)
     good_values, on_best = leaders.good_values(evidence, confirmation)
     unstable, out_of_memory = boundaries.instability(evidence), boundaries.memory(evidence)
-    weights, on_weights = importance.weigh(evidence, deadly=[*unstable.parameters, *out_of_memory.parameters])
+    died = deaths.account(evidence, unstable, out_of_memory)
+    deadly = [*unstable.parameters, *out_of_memory.parameters, *(each.parameter for each in died.conditions)]
+    weights, on_weights = importance.weigh(evidence, deadly)
     found_edges, on_edges = edges.find(evidence, weights, unstable.boundary, out_of_memory.boundary)
-    clip_norm, on_clipping = tuning.clip_norm(evidence)
+    clip_norm, on_clipping = tuning.clip_norm(evidence, weights)
     split, on_split = tuning.fastest_split(evidence)
     compute, on_compute = spending.add_up(evidence)
     chapters = {
-        "Best settings": on_best,
+        "Best settings": [on_best[0], *doubts.about_the_winner(evidence), *on_best[1:]],
         "On fresh seeds": on_seeds,
         "What mattered": on_weights,
-        "Where trials die": unstable.remarks + out_of_memory.remarks,
-        "What to try next": on_edges + on_clipping + on_split,
+        "Where trials die": [*died.remarks, *doubts.about_first_losses(evidence)],
+        "What to try next": on_edges + died.advice + on_clipping + on_split,
         "Compute": on_compute,
     }
     return SweepReport(

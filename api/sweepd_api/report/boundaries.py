@@ -13,19 +13,20 @@ from sweepd.spec import Axis, Choice
 from sweepd.spec.values import identity, is_number
 from sweepd.text import brief, counted
 from sweepd_api.report.evidence import Evidence, effective_batch
+from sweepd_api.report.regions import Fate
 
 CHANCE = 0.005  # of seeing a boundary in deaths that fall at random
 MOST_GROUPS = 4
 RATES = ("lr", "learning_rate")
 
-Fate = tuple[Mapping[str, Any], bool]  # settings, and whether they were fatal
 Side = Literal["above", "below"]
 
 
 class Finding(NamedTuple):
     boundary: Boundary | None
     deadly: dict[str, list[Any]]  # categories, and nulls
-    remarks: list[Remark]
+    sentences: list[str]
+    tables: list[Remark]
 
     @property
     def parameters(self) -> list[str]:
@@ -38,19 +39,16 @@ def instability(evidence: Evidence) -> Finding:
         for trial in evidence.trials
         if trial.state in ("nan", "diverged", "completed") or (trial.is_alive and trial.rungs)
     ]
-    deaths, among = sum(is_fatal for _, is_fatal in fates), f"the search's {counted(len(fates), 'trial')}"
-    if not deaths:
-        return Finding(None, {}, [Remark(text=f"None of {among} went NaN or diverged.")] if fates else [])
+    if not any(is_fatal for _, is_fatal in fates):
+        return Finding(None, {}, [], [])
     boundary = _find(fates, list(evidence.spec.space.axes), RATES)
-    why = "no setting survived" if deaths == len(fates) else "that is too few, or too scattered, to show a boundary"
-    tally = f"{deaths} of {among} went NaN or diverged"
-    found = _explain(evidence, fates, boundary, tally, "Training turns unstable", why)
+    found = _explain(evidence, fates, boundary, "Training turns unstable")
     if boundary:
         boundary.by = {label: limits for label, limits in _by_group(fates, boundary) if len(limits) > 1}
         for label, limits in boundary.by.items():
             rows = (f"{group}: {_between(it)} (of {counted(it.trials, 'trial')})" for group, it in limits.items())
             text = f"The `{boundary.parameter}` of the first death, by {label}:"
-            found.remarks.append(Remark(text=text, paste="\n".join(rows)))
+            found.tables.append(Remark(text=text, paste="\n".join(rows)))
     return found
 
 
@@ -62,26 +60,27 @@ def memory(evidence: Evidence) -> Finding:
             fates.append((trial.params, True))
         if trial.state == "completed" or (trial.state != "oom" and trial.rungs):
             fates.append((evidence.settings(trial), False))
-    if not (deaths := sum(is_fatal for _, is_fatal in fates)):
-        return Finding(None, {}, [])
+    if not any(is_fatal for _, is_fatal in fates):
+        return Finding(None, {}, [], [])
     # That a larger batch takes more memory needs no proof, so one clean step is enough if nothing else has one.
     steps = {name: step for name in {*evidence.spec.space.axes, "batch_size"} if (step := _clean_step(fates, name))}
     boundary = steps["batch_size"] if steps.keys() == {"batch_size"} else None
     boundary = boundary or _find(fates, list(evidence.spec.space.axes), ["batch_size"])
-    tally = f"{counted(deaths, 'trial')} ran out of memory, or had to cut {'its' if deaths == 1 else 'their'} batches"
-    return _explain(evidence, fates, boundary, tally, "Memory runs out", "no one parameter sets that apart")
+    found = _explain(evidence, fates, boundary, "Memory runs out")
+    if cut := sum(bool(row.split) for row in evidence.rows):
+        found.sentences.insert(
+            0, f"{counted(cut, 'trial')} had to cut {'its' if cut == 1 else 'their'} batches to fit."
+        )
+    return found
 
 
-def _explain(
-    evidence: Evidence, fates: Sequence[Fate], boundary: Boundary | None, tally: str, what: str, why_not: str
-) -> Finding:
+def _explain(evidence: Evidence, fates: Sequence[Fate], boundary: Boundary | None, what: str) -> Finding:
     sentences = [f"{what} {_where(boundary)}{_exceptions(fates, boundary)}."] if boundary else []
     deadly: dict[str, list[Any]] = {}
     for name, value, died, tried in _deadly_values(fates, evidence.spec.space.axes):
         deadly.setdefault(name, []).append(value)
         sentences.append(f"{what} when `{name}` is `{brief(value)}`, in {died} of {counted(tried, 'trial')}.")
-    text = f"{tally}. {' '.join(sentences)}" if sentences else f"{tally}; {why_not}."
-    return Finding(boundary, deadly, [Remark(text=text)])
+    return Finding(boundary, deadly, sentences, [])
 
 
 def _deadly_values(fates: Sequence[Fate], axes: Mapping[str, Axis]) -> Iterator[tuple[str, Any, int, int]]:

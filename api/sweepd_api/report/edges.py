@@ -13,6 +13,7 @@ from sweepd.spec.editing import edited
 from sweepd.spec.values import is_number
 from sweepd.text import brief
 from sweepd_api.report.evidence import Evidence
+from sweepd_api.search.history import UNDER_WAY
 
 EDGE_SHARE = 0.05  # of a range
 NEAR_FACTOR = 4  # on a log scale
@@ -30,9 +31,9 @@ def find(
     axes = evidence.spec.space.axes
     walls = {(each.parameter, "max" if each.side == "above" else "min") for each in (unstable, out_of_memory) if each}
     found: list[tuple[str, str, dict[str, Any], str]] = []
-    for name in (each.parameter for each in weights if each.verdict == "matters"):
+    for name in (each.parameter for each in weights if each.verdict == "matters" and each.share is not None):
         for end, change in _ends(axes[name], best.params.get(name)):
-            if (name, end) not in walls:
+            if (name, end) not in walls and not _has_looked_beyond(evidence, name, end):
                 text = f"lies at the {'top' if end == 'max' else 'bottom'} of its range, so a better one may lie beyond"
                 found.append((name, end, change, text))
     if unstable and (closer := _beside(axes[unstable.parameter], best.params.get(unstable.parameter), unstable)):
@@ -47,6 +48,16 @@ def find(
             edges.append(edge)
             remarks.append(Remark(text=f"The best `{name}`, {brief(best.params[name])}, {text}:", paste=edge.command))
     return edges, remarks
+
+
+def _has_looked_beyond(evidence: Evidence, name: str, end: End) -> bool:
+    """Before an edit narrowed the range. Those trials lost, so there is no cause to go back."""
+    axis, sign = evidence.spec.space.axes[name], 1 if end == "max" else -1
+    values = [
+        trial.params.get(name, "") for trial in evidence.trials if trial.state not in (*UNDER_WAY, "cancelled", "lost")
+    ]
+    tried = [(sign * value, axis.admits(value)) for value in values if is_number(value)]
+    return bool(tried) and not max(tried)[1]
 
 
 def _ends(axis: Axis, value: Any) -> Iterator[tuple[End, dict[str, Any]]]:

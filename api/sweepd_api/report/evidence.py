@@ -13,6 +13,8 @@ from sweepd_api.store import SweepRow, Transaction, TrialRow
 from sweepd_api.summaries import sweep_info
 from sweepd_api.timing import Timing
 
+MOST_FIRST_LOSSES = 300  # each takes a query
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -23,6 +25,7 @@ class Evidence:
     timing: Timing
     held: list[float]  # the seconds that workers spent on each trial
     grad_norms: list[float]  # the best trial's
+    first_losses: dict[int, float]  # of the latest trials that lived, by number
 
     @property
     def spec(self) -> SweepSpec:
@@ -38,7 +41,9 @@ def gather(tx: Transaction, sweep_id: str) -> Evidence:
     info, ledger = sweep_info(tx, sweep), ledger_of(tx, sweep)
     trials = [trial for trial in ledger.history if trial.number < len(rows)]  # it may have read later rows
     norms = [point.value for point in tx.curves.of(rows[info.best.number], "grad_norm")] if info.best else []
-    return Evidence(sweep, info, rows, trials, ledger.timing, [it.held for it in ledger.entries], norms)
+    lived = [row for row in rows if row.state in ("completed", "pruned") and "loss" in row.metrics]
+    firsts = {row.number: it.value for row in lived[-MOST_FIRST_LOSSES:] for it in tx.curves.of(row, "loss", limit=1)}
+    return Evidence(sweep, info, rows, trials, ledger.timing, [it.held for it in ledger.entries], norms, firsts)
 
 
 def effective_batch(params: Mapping[str, Any]) -> Any:

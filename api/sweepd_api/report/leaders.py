@@ -1,5 +1,6 @@
 """The best settings, how much room there is around them, and whether they hold on other seeds."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from scipy.special import stdtr
 
 from sweepd.protocol.report import Confirmation, Remark
+from sweepd.spec import Metric
 from sweepd.spec.values import identity, is_number
 from sweepd.spec.yaml_values import as_yaml
 from sweepd.text import brief, counted, listed, shortened
@@ -29,14 +31,12 @@ def good_values(evidence: Evidence, confirmed: Sequence[Confirmation]) -> tuple[
     if not evidence.spec.space.allows(best.params):
         headline.text = f"{headline.text.removesuffix(' with:')} with these, which today's constraints rule out:"
 
-    values = [trial.value for trial in evidence.trials if trial.is_alive and trial.value is not None]
-    seed_spread = max((each.spread or 0 for each in confirmed[:1]), default=0)
-    tolerance = max(NEAR_SHARE * abs(statistics.median(values or [best.value]) - best.value), 2 * seed_spread)
+    margin = max(tolerance(evidence), 2 * max((each.spread or 0 for each in confirmed[:1]), default=0))
     completed = [trial for trial in evidence.trials if trial.state == "completed"]
-    near = [each for each in completed if abs((each.value or 0) - best.value) <= tolerance]
+    near = [each for each in completed if abs((each.value or 0) - best.value) <= margin]
     if len(near) < 2:
         others = counted(len(completed) - 1, "other completed trial")
-        doubt = f"Of {others}, none came within {tolerance:.2g}" if completed[1:] else "No other trial has completed"
+        doubt = f"Of {others}, none came within {margin:.2g}" if completed[1:] else "No other trial has completed"
         return {}, [headline, Remark(text=f"{doubt}, so there is no telling how much room these settings have.")]
 
     found = {
@@ -47,8 +47,15 @@ def good_values(evidence: Evidence, confirmed: Sequence[Confirmation]) -> tuple[
     spans = listed(f"`{name}` {_in_words(each)}" for name, each in found.items()) if found else "the same settings"
     return found, [
         headline,
-        Remark(text=f"{counted(len(near) - 1, 'other trial')} ended within {tolerance:.2g} of it. All span {spans}."),
+        Remark(text=f"{counted(len(near) - 1, 'other trial')} ended within {margin:.2g} of it. All span {spans}."),
     ]
+
+
+def tolerance(evidence: Evidence) -> float:
+    """How far from the best value a trial may end, and count as about as good."""
+    best = (evidence.info.best and evidence.info.best.value) or 0
+    values = [trial.value for trial in evidence.trials if trial.is_alive and trial.value is not None]
+    return NEAR_SHARE * abs(statistics.median(values or [best]) - best)
 
 
 def confirmation(evidence: Evidence) -> tuple[list[Confirmation], list[Remark]]:
@@ -60,7 +67,7 @@ def confirmation(evidence: Evidence) -> tuple[list[Confirmation], list[Remark]]:
             spread=statistics.stdev(each.values.values()) if len(each.values) > 1 else None,
             seeds=len(each.values) + each.deaths,
             deaths=each.deaths,
-            is_behind=_differ(contestants[0], each),
+            is_behind=each.deaths > contestants[0].deaths or _is_behind(each, contestants[0], evidence.spec.metric),
         )
         for each in contestants
     ]
@@ -69,9 +76,17 @@ def confirmation(evidence: Evidence) -> tuple[list[Confirmation], list[Remark]]:
         remarks.append(Remark(text="More seeds are still to come."))
     elif found and found[0].deaths:
         remarks.append(Remark(text="Every leader died on some seed, so none is safe; try a lower rate, or clipping."))
+    elif contestants and _ignore_seeds(*contestants):
+        text = (
+            "The results were the same on every seed, so these runs cannot tell a real lead from luck. If the training "
+            "is random, its code sets a seed of its own; take that from `trial.seed` or `SWEEPD_SEED`."
+        )
+        remarks.append(Remark(text=text))
     elif tied := [str(each.trial) for each in found[1:] if not each.is_behind]:
         who = f"Trial {found[0].trial} cannot be told apart from trial{'s' * bool(tied[1:])} {listed(tied)}"
         remarks.append(Remark(text=f"{who} on these seeds."))
+    elif any(each.deaths for each in found):
+        remarks.append(Remark(text=f"Trial {found[0].trial} wins, since a leader that died on some seed ranks last."))
     elif found[1:]:
         remarks.append(Remark(text=f"Compared seed by seed, trial {found[0].trial} is ahead by more than chance."))
     return found, remarks
@@ -83,13 +98,23 @@ def _score(each: Confirmation) -> str:
     return f"Trial {each.trial}: {score} over {counted(each.seeds, 'seed')}{deaths}."
 
 
-def _differ(winner: Contestant, other: Contestant) -> bool:
-    """A paired t-test, since they ran on the same seeds."""
-    gaps = [winner.values[seed] - other.values[seed] for seed in winner.values.keys() & other.values.keys()]
-    if other.deaths > winner.deaths or len(gaps) < 2:
-        return other.deaths > winner.deaths
-    mean, error = abs(statistics.fmean(gaps)), statistics.stdev(gaps) / len(gaps) ** 0.5
-    return bool(2 * stdtr(len(gaps) - 1, -mean / error) < CHANCE) if error else mean > 0
+def _is_behind(other: Contestant, winner: Contestant, metric: Metric) -> bool:
+    """A paired t-test, since they ran on the same seeds. With no variance there is nothing to test."""
+    seeds = winner.values.keys() & other.values.keys()
+    gaps = [metric.cost(other.values[seed]) - metric.cost(winner.values[seed]) for seed in seeds]
+    if len(gaps) < 2 or _is_constant(gaps) or _ignore_seeds(other, winner):
+        return False
+    mean, error = statistics.fmean(gaps), statistics.stdev(gaps) / len(gaps) ** 0.5
+    return bool(2 * stdtr(len(gaps) - 1, -mean / error) < CHANCE)
+
+
+def _ignore_seeds(*contestants: Contestant) -> bool:
+    return all(len(each.values) > 1 and _is_constant([*each.values.values()]) for each in contestants)
+
+
+def _is_constant(values: Sequence[float]) -> bool:
+    """But for rounding."""
+    return math.isclose(min(values), max(values), rel_tol=1e-6)
 
 
 def _distinct(values: list[Any]) -> list[Any]:

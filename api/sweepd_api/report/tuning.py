@@ -3,20 +3,27 @@
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 
 from sweepd.findings import Split
-from sweepd.protocol.report import Remark
+from sweepd.protocol import TrialInfo
+from sweepd.protocol.report import Importance, Remark
 from sweepd.spec import Choice
 from sweepd.text import brief, duration
 from sweepd.trial import FIT_PARAMETERS
 from sweepd_api.report.evidence import Evidence, effective_batch
+from sweepd_api.report.leaders import tolerance
+from sweepd_api.search.history import DEAD
 
 LEAST_NORMS = 8
 HEADROOM = 2  # since the reported norms are means over several updates
 CLEAR_GAIN = 1.15
 
 
-def clip_norm(evidence: Evidence) -> tuple[float | None, list[Remark]]:
+def clip_norm(evidence: Evidence, weights: Sequence[Importance]) -> tuple[float | None, list[Remark]]:
+    """A rule of thumb, which yields to what the sweep has measured."""
+    if any(each.parameter == "clip_norm" and each.verdict == "matters" for each in weights):
+        return None, []
     norms = [norm for norm in evidence.grad_norms if 0 < norm < math.inf]
     if len(norms) < LEAST_NORMS or evidence.info.best is None:
         return None, []
@@ -50,6 +57,9 @@ def fastest_split(evidence: Evidence) -> tuple[Split | None, list[Remark]]:
                 paces[settings["batch_size"]].append(trial.pace)
 
     own = best.settings["batch_size"]
+    for batch in _losing_batches(evidence, best) - {own}:
+        paces.pop(batch, None)
+        fitted.discard(batch)
     typical = {batch: statistics.median(each) for batch, each in paces.items()}
     fastest = min(typical, key=typical.__getitem__, default=own)
     largest = max(
@@ -66,3 +76,17 @@ def fastest_split(evidence: Evidence) -> tuple[Split | None, list[Remark]]:
     split = Split(batch_size=batch, accumulation_steps=size // batch)
     how = f"`batch_size` {split.batch_size} with `accumulation_steps` {split.accumulation_steps}"
     return split, [Remark(text=f"For the best effective batch, {size}, {how} {why}.")]
+
+
+def _losing_batches(evidence: Evidence, best: TrialInfo) -> set[int]:
+    """Those with which the best trial's other hyperparameters did clearly worse, as they can with BatchNorm."""
+    others, margin = best.params.keys() - Split.model_fields.keys(), tolerance(evidence)
+    return {
+        trial.params["batch_size"]
+        for trial in evidence.trials
+        if effective_batch(trial.params) == effective_batch(best.settings)
+        and all(trial.params.get(name) == best.params[name] for name in others)
+        and (
+            trial.state in DEAD or (trial.state == "completed" and abs((trial.value or 0) - (best.value or 0)) > margin)
+        )
+    }

@@ -86,7 +86,7 @@ class BandPruner(BasePruner):
         self._is_behind = metric.cost(own) > metric.cost(bar)
         self.reason = (
             f"After {counted(rule.bands[level], 'report')} its `{metric.name}` of {own:.4g} was behind the {bar:.4g} "
-            f"that the best 1 in {rule.eta:g} of {len(values)} trials had; try settings nearer theirs."
+            f"that the best 1 in {rule.eta:g} of {len(values)} trials had; `sweepd best` shows the sweep's leader."
         )
 
     def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:

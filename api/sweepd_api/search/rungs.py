@@ -101,10 +101,9 @@ class Rung:
             return f"{where} {own} was the best, but the budget could not finish it; `sweepd retry` runs it in full."
         if place == 0:
             return f"{where} {own} tied with trial {leader.number}, which came first; `sweepd retry` runs it in full."
-        return (
-            f"{where} {own} ranked {place + 1} of {len(self)}; try settings nearer those of "
-            f"trial {leader.number}, which had {leader.rungs[self.level]:.4g}."
-        )
+        # No trial is named, since the one that leads here may yet turn out the worst.
+        best = f"the best there had {leader.rungs[self.level]:.4g}"
+        return f"{where} {own} ranked {place + 1} of {len(self)}; {best}, and `sweepd best` shows the sweep's leader."
 
     def _paused(self, places: Places) -> list[PastTrial]:
         return self._history.at(places[self._waits_here[places]])

@@ -80,6 +80,14 @@ class Surrogate:
         errors: Array = inverse @ observed / inverse.diagonal()
         return errors
 
+    def trend_statistics(self, observed: Array, columns: Array) -> Array:
+        """For each column, Student's t for a straight-line effect of it that the features leave unexplained."""
+        weighted = self._solve(columns)
+        explained = (observed @ weighted) ** 2 / np.maximum(np.einsum("ij,ij->j", columns, weighted), 1e-12)
+        unexplained = np.maximum(observed @ self._solve(observed) - explained, 1e-12)
+        statistics: Array = np.sqrt(explained / unexplained * (len(observed) - 2))
+        return statistics
+
     def _solve(self, observed: Array) -> Array:
         solution: Array = cho_solve((self._factor, True), observed, check_finite=False)
         return solution

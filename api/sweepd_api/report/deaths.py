@@ -1,0 +1,133 @@
+"""Every death, grouped by its cause as the terminal and the page group them, with the values that go with each."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from sweepd.protocol.report import Remark
+from sweepd.text import cause_of, counted, listed
+from sweepd_api.report.boundaries import CHANCE, Finding
+from sweepd_api.report.evidence import Evidence
+from sweepd_api.report.regions import Condition, Fate, Region, deadly_regions, exact_match
+from sweepd_api.store import TrialRow
+
+MOST_CAUSES = 10
+
+_VERBS = {"nan": "went NaN", "oom": "ran out of memory", "lost": "lost their workers"}
+
+
+class Cause(NamedTuple):
+    rows: list[TrialRow]
+    regions: list[Region]
+    is_tested: bool  # else its region only fits a few trials exactly
+
+
+class Deaths(NamedTuple):
+    conditions: list[Condition]  # that are known to kill
+    remarks: list[Remark]
+    advice: list[Remark]
+
+
+def account(evidence: Evidence, unstable: Finding, out_of_memory: Finding) -> Deaths:
+    groups = _by_cause(evidence.rows)
+    chance = CHANCE / max(sum(len(rows) > 1 for rows in groups[:MOST_CAUSES]), 1)
+    causes = [_examine(evidence, rows, chance) for rows in groups[:MOST_CAUSES]]
+    remarks = [Remark(text=" ".join(_describe(evidence, cause))) for cause in causes]
+    if rest := groups[MOST_CAUSES:]:
+        rarer = f"{counted(sum(map(len, rest)), 'more trial')} died of {counted(len(rest), 'rarer cause')}"
+        remarks.append(Remark(text=f"{rarer}, which `sweepd trials` lists."))
+
+    # One value can kill in several ways, none of which is frequent enough to show it.
+    explained = [region for cause in causes for region in cause.regions]
+    scattered = [row for rows in groups for row in rows if not any(each.holds(row.params) for each in explained)]
+    if len(_by_cause(scattered)) > 1 and (pooled := _examine(evidence, scattered, CHANCE / 2)).regions:
+        causes.append(pooled)
+        remarks.append(Remark(text=" ".join(_where(evidence, pooled))))
+
+    tally = [*_tally(evidence), *unstable.sentences, *out_of_memory.sentences]
+    return Deaths(
+        conditions=[it for cause in causes if cause.is_tested for region in cause.regions for it in region.conditions],
+        remarks=[Remark(text=" ".join(tally)), *unstable.tables, *remarks] if tally else [],
+        advice=[remark for cause in causes if cause.is_tested for remark in _advice(evidence, cause)],
+    )
+
+
+def _by_cause(rows: Sequence[TrialRow]) -> list[list[TrialRow]]:
+    """The most frequent first."""
+    groups: defaultdict[tuple[str, str], list[TrialRow]] = defaultdict(list)
+    for row in rows:
+        if (cause := cause_of(row.state, row.diagnosis, row.reason)) is not None:
+            groups[row.state, cause].append(row)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def _examine(evidence: Evidence, rows: list[TrialRow], chance: float) -> Cause:
+    """Compares the dead with the trials that got as far and lived. One that was pruned sooner might have died too."""
+    numbers = {row.number for row in rows}
+    dead = [trial for trial in evidence.trials if trial.number in numbers and trial.state != "lost"]
+    if not dead:
+        return Cause(rows, [], is_tested=False)
+    reach = statistics.median(trial.progress or 0 for trial in dead)
+    living = [
+        trial
+        for trial in evidence.trials
+        if trial.state == "completed" or (trial.is_alive and trial.rungs and (trial.progress or 0) > reach)
+    ]
+    fates: list[Fate] = [(trial.params, not trial.is_alive) for trial in (*dead, *living)]
+    axes = evidence.spec.space.axes
+    if regions := deadly_regions(fates, axes, chance):
+        return Cause(rows, regions, is_tested=True)
+    return Cause(rows, list(filter(None, [exact_match(fates, axes)])), is_tested=False)
+
+
+def _tally(evidence: Evidence) -> Iterator[str]:
+    started = [row for row in evidence.rows if row.state != "queued"]
+    states = Counter(row.state for rows in _by_cause(started) for row in rows)
+    among = f"the {'sweep' if any(row.is_extra for row in started) else 'search'}'s {counted(len(started), 'trial')}"
+    if len(states) > 1:
+        ways = listed(f"{count:,} {_verb(state, count)}" for state, count in states.most_common())
+        yield f"{states.total():,} of {among} died: {ways}."
+    elif states:
+        yield f"{states.total():,} of {among} {_verb(*states.most_common()[0])}."
+    elif started:
+        yield f"None of {among} died."
+    if states and states.total() == len(started):
+        yield "So far no setting survived."
+
+
+def _describe(evidence: Evidence, cause: Cause) -> Iterator[str]:
+    first, others = cause.rows[0], len(cause.rows) - 1
+    reason = first.reason or "No reason was recorded."
+    yield f"Trial {first.number}{f' and {others:,} like it' if others else ''} {_verb(first.state, len(cause.rows))}:"
+    yield reason if reason.endswith((".", "?")) else f"{reason}."
+    yield from _where(evidence, cause)
+
+
+def _where(evidence: Evidence, cause: Cause) -> Iterator[str]:
+    for region in cause.regions:
+        inside = [
+            row for row in evidence.rows if row.ended_at and row.state != "cancelled" and region.holds(row.params)
+        ]
+        states = {row.state for rows in _by_cause(inside) for row in rows}
+        dead, own = sum(map(len, _by_cause(inside))), sum(region.holds(row.params) for row in cause.rows)
+        share = f"{dead:,} of the {len(inside):,}" if dead < len(inside) else "Both" if dead == 2 else f"All {dead:,}"
+        verb = _verb(states.pop(), dead) if len(states) == 1 else "died"
+        in_this_way = f", {own:,} of them in this way" if own < dead else ""
+        doubt = "" if cause.is_tested else ", though so few may be chance"
+        yield f"{share} trials with {region} {verb}{in_this_way}{doubt}."
+
+
+def _advice(evidence: Evidence, cause: Cause) -> Iterator[Remark]:
+    """For the regions that the sweep can still reach."""
+    axes = evidence.spec.space.axes
+    for region in cause.regions:
+        names = [each.parameter for each in region.conditions]
+        inside = (row for row in cause.rows if region.holds(row.params))
+        if row := next((row for row in inside if all(axes[name].admits(row.params[name]) for name in names)), None):
+            cure = f"Mend what ended trial {row.number}, or leave those values out of the sweep."
+            yield Remark(text=f"Trials with {region} die. {cure}")
+
+
+def _verb(state: str, count: int) -> str:
+    return "lost its worker" if (state, count) == ("lost", 1) else _VERBS.get(state, state)
