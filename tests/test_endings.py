@@ -22,8 +22,8 @@ def task(tmp_path):
 
 
 def as_script(task, source, *arguments, name="train.py"):
-    write(task.working_folder, {name: source})
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": task.working_folder}
+    write(task.start_folder, {name: source})
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": task.start_folder}
     ended = subprocess.run([sys.executable, "-X", "faulthandler", name, *arguments], check=False, **options)
     outcome = outcome_of_script(ended.returncode, ended.stdout, task, MemoryLog(), has_metric=False)
     return with_crash_site(outcome, ended.stdout, task)
@@ -85,6 +85,21 @@ def test_a_parent_folder_inside_the_code_is_not_blamed(task, run):
     assert (
         "at tools/train.py:2: No module named 'elsewhere'; install" in run(task, source, name="tools/train.py").reason
     )
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("int('x')", "ValueError at tools/train.py:1"),
+        ("open('../data/a')", "see the traceback"),
+        ("open('../../data/a')", "`data: [../data]`"),
+        ("import sys; sys.path.append('..'); import elsewhere", "'elsewhere'; install it"),
+        ("import sys; sys.path.append('../..'); import elsewhere", "set `code: ..` "),
+    ],
+)
+def test_paths_are_read_from_the_folder_that_a_script_starts_in(task, source, words):
+    task.assignment.cwd = "tools"
+    assert words in as_script(task, source).reason
 
 
 def test_a_bad_state_dict_names_its_keys(task):

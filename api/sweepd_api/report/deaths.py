@@ -1,5 +1,6 @@
 """Every death, grouped by its cause as the terminal and the page group them, with the values that go with each."""
 
+import itertools
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -49,7 +50,7 @@ def account(evidence: Evidence, unstable: Finding, out_of_memory: Finding) -> De
     return Deaths(
         conditions=[it for cause in causes if cause.is_tested for region in cause.regions for it in region.conditions],
         remarks=[Remark(text=" ".join(tally)), *unstable.tables, *remarks] if tally else [],
-        advice=[remark for cause in causes if cause.is_tested for remark in _advice(evidence, cause)],
+        advice=_advice(evidence, [cause for cause in causes if cause.is_tested]),
     )
 
 
@@ -63,18 +64,18 @@ def _by_cause(rows: Sequence[TrialRow]) -> list[list[TrialRow]]:
 
 
 def _examine(evidence: Evidence, rows: list[TrialRow], chance: float) -> Cause:
-    """Compares the dead with the trials that got as far and lived. One that was pruned sooner might have died too."""
+    """Compares the dead with the trials that got past that point. One that ended sooner might have died so too."""
     numbers = {row.number for row in rows}
     dead = [trial for trial in evidence.trials if trial.number in numbers and trial.state != "lost"]
     if not dead:
         return Cause(rows, [], is_tested=False)
     reach = statistics.median(trial.progress or 0 for trial in dead)
-    living = [
-        trial
+    fates: list[Fate] = [(trial.params, True) for trial in dead]
+    fates += [
+        (trial.params, False)
         for trial in evidence.trials
-        if trial.state == "completed" or (trial.is_alive and trial.rungs and (trial.progress or 0) > reach)
+        if trial.number not in numbers and (trial.state == "completed" or (trial.progress or 0) > reach)
     ]
-    fates: list[Fate] = [(trial.params, not trial.is_alive) for trial in (*dead, *living)]
     axes = evidence.spec.space.axes
     if regions := deadly_regions(fates, axes, chance):
         return Cause(rows, regions, is_tested=True)
@@ -118,15 +119,20 @@ def _where(evidence: Evidence, cause: Cause) -> Iterator[str]:
         yield f"{share} trials with {region} {verb}{in_this_way}{doubt}."
 
 
-def _advice(evidence: Evidence, cause: Cause) -> Iterator[Remark]:
+def _advice(evidence: Evidence, causes: Sequence[Cause]) -> list[Remark]:
     """For the regions that the sweep can still reach."""
-    axes = evidence.spec.space.axes
-    for region in cause.regions:
-        names = [each.parameter for each in region.conditions]
-        inside = (row for row in cause.rows if region.holds(row.params))
-        if row := next((row for row in inside if all(axes[name].admits(row.params[name]) for name in names)), None):
-            cure = f"Mend what ended trial {row.number}, or leave those values out of the sweep."
-            yield Remark(text=f"Trials with {region} die. {cure}")
+    axes, examples = evidence.spec.space.axes, dict[str, int]()
+    for cause in causes:
+        for region, row in itertools.product(cause.regions, cause.rows):
+            names = (each.parameter for each in region.conditions)
+            if region.holds(row.params) and all(axes[name].admits(row.params[name]) for name in names):
+                examples.setdefault(str(region), row.number)
+    return [
+        Remark(
+            text=f"Trials with {region} die. Mend what ended trial {number}, or leave those values out of the sweep."
+        )
+        for region, number in examples.items()
+    ]
 
 
 def _verb(state: str, count: int) -> str:
