@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sweepd.shipping import is_secret
 from sweepd_workers.channel import Task
-from sweepd_workers.tracebacks import Frame, own_frames, start_folder
+from sweepd_workers.tracebacks import Frame, own_frames
 
 _PATH = re.compile(r"""(?<![^\s'"`(\[=])(?:\.\./|\./|/)[^\s'"`,;:)\]]+""")
 
@@ -50,7 +50,7 @@ def _neighbours_named(text: str, task: Task) -> Iterator[str]:
     for written in _PATH.findall(text):
         if written.startswith("/") and not Path(written).is_relative_to(code.parent):
             continue
-        parts = Path(os.path.relpath(start_folder(task) / written, code)).parts
+        parts = Path(os.path.relpath(task.start_folder / written, code)).parts
         outside = Path(*parts[: parts.count("..") + 1])
         is_linked = any(Path(*parts).is_relative_to(link) for link in task.assignment.data)
         if ".." in parts and outside.name != ".." and not is_linked:
@@ -74,7 +74,7 @@ def _levels_above_code(file: Path, task: Task) -> int:
             entry = "".join(_written_out(argument, names) for argument in node.args[-1:])
             steps = len(re.findall(r"(?<!\.)\.\.(?!\.)|\.parent\b|\bdirname\(|\bpardir\b", entry))
             steps += sum(int(index) + 1 for index in re.findall(r"\.parents\[(\d+)\]", entry))
-            origin = file if "__file__" in entry else start_folder(task)
+            origin = file if "__file__" in entry else task.start_folder
             reached = os.path.relpath(origin.joinpath(*[".."] * steps), task.working_folder)
             levels = max(levels, Path(reached).parts.count(".."))
     return levels

@@ -81,7 +81,7 @@ def frames_at_crash(output: str) -> list[Frame]:
 def own_frames(frames: list[Frame], task: Task) -> list[Frame]:
     """Those in the sweep's code; failing that, as with `code: null`, those outside the libraries."""
     files = [each for each in frames if each.path.endswith(".py") and not _LIBRARY.search(each.path)]
-    placed = [each._replace(path=os.path.normpath(start_folder(task) / each.path)) for each in files]
+    placed = [each._replace(path=os.path.normpath(task.start_folder / each.path)) for each in files]
     shipped = [each for each in placed if task.shortened_paths(each.path) != each.path]
     return shipped or [each for each in placed if not any(map(Path(each.path).is_relative_to, _OUR_FOLDERS))]
 
@@ -91,10 +91,6 @@ def place(frames: list[Frame], task: Task | None) -> str:
     if task and (own := own_frames(frames, task)):
         return f" at {task.shortened_paths(own[-1].path)}:{own[-1].line}"
     return ""
-
-
-def start_folder(task: Task) -> Path:
-    return task.working_folder / (task.assignment.cwd or "")
 
 
 def _frames(text: str) -> list[Frame]:
