@@ -158,3 +158,15 @@ def test_broken_code_exits_with_1_and_a_resume_takes_the_correction(machine, tmp
 
     machine.run("backup", tmp_path / "copy")
     assert machine.json("trials", "--home", tmp_path / "copy") == result["trials"]
+
+
+@pytest.mark.slow
+def test_resume_continues_a_finished_sweep_whose_budget_was_raised(machine, tmp_path):
+    keys = {"parameters": {"x": {"min": 0.0, "max": 1}}}
+    first = machine.json("run", write_sweep(tmp_path, QUICK, budget=2, **keys), "--resume")
+    second = machine.json("run", file := write_sweep(tmp_path, QUICK, budget=3, **keys), "--resume")
+    assert (second["id"], second["state"], second["trials"][:-1]) == (first["id"], "finished", first["trials"])
+
+    again = machine.run("run", file, "--resume")  # as a requeued job does
+    assert "has finished, so no trial is run" in " ".join(again.stderr.split())
+    assert "3 of 3 trials" in again.stdout

@@ -16,9 +16,10 @@ from typing import Self
 from urllib.parse import urlsplit
 
 import psutil
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 
 from sweepd.cli import views
+from sweepd.cli.continuing import SweepFile
 from sweepd.cli.options import require_one_kind
 from sweepd.cli.processes import Processes
 from sweepd.cli.progress import Progress
@@ -30,7 +31,7 @@ from sweepd.settings import Settings
 from sweepd.shutdown import Shutdown
 from sweepd.spec.limits import Resources
 from sweepd.spec.load import LoadedSweep
-from sweepd.text import counted, in_words, storable
+from sweepd.text import counted, in_words
 
 REFRESH_SECONDS, LONGEST_REST = 0.4, 3
 REST = 30  # times as long as a refresh took, so that watching takes little from the trials
@@ -134,18 +135,20 @@ def run_sweep(
     with LocalRun(settings, crew.worker_flags(loaded.spec.resources), console, port) as local:
         if shutdown.signal:
             return 128 + shutdown.signal
-        source = storable(f"{socket.gethostname()}:{file.expanduser().resolve()}")
-        resumed = _unfinished(local.client, source) if resume else None
-        sweep = resumed or local.client._submit(loaded, source)
+        made = SweepFile(file, loaded, local.client, settings.home)
+        latest = made.latest() if resume else None
+        is_resumed = latest is not None and latest._info.state not in ("cancelled", "failed")
+        sweep = latest if latest and is_resumed else made.submit()
         with _sole_run_of(sweep, settings):
-            takes_new_code = bool(resumed and resumed._info.paused_itself and loaded.shipment)
-            if resumed:
-                _release_dead_workers(resumed)
-                sweep.resume(code=file if takes_new_code else None)
+            introduction = _resume(sweep, made, file, loaded) if is_resumed else [views.reading(loaded)]
+            if resume and not is_resumed:
+                why = f"Sweep {latest.id} ended as `{latest._info.state}`" if latest else "This file has no sweep yet"
+                introduction.insert(0, views.line(f"{why}, so this starts a new one.", "yellow"))
             console.print(views.line(f"Page: {local.link_to(sweep)}"), soft_wrap=True)
-            _introduce(console, loaded, resumed, takes_new_code)
-            with Progress(sweep, console) as progress:
-                local.work_on(sweep, progress.refresh, shutdown.wait)
+            console.print(Group(*introduction))
+            if sweep._info.ended_at is None:
+                with Progress(sweep, console) as progress:
+                    local.work_on(sweep, progress.refresh, shutdown.wait)
         info, trials = sweep.status(), sweep.trials()
 
     if as_json:
@@ -153,7 +156,8 @@ def run_sweep(
     else:
         views.console().print("", views.summary(info, trials, settings))
     if info.state == "paused":
-        again = _command(settings, "run", str(file), "--resume", *crew.as_typed())
+        flags = [*crew.as_typed(), *["--real-wandb"] * (info.spec.wandb == "real")]
+        again = _command(settings, "run", str(file), "--resume", *flags)
         console.print(
             views.line(f"To carry on{', once the code is corrected' if info.paused_itself else ''}: {again}"),
             soft_wrap=True,
@@ -166,8 +170,21 @@ def run_sweep(
     return 0 if info.best else 1
 
 
-def _unfinished(client: Client, source: str) -> Sweep | None:
-    return next((sweep for sweep in client._newest(source=source) if sweep._info.ended_at is None), None)
+def _resume(sweep: Sweep, made: SweepFile, file: Path, loaded: LoadedSweep) -> list[RenderableType]:
+    """Returns what there is to tell."""
+    takes_new_code = bool(sweep._info.paused_itself and loaded.shipment)
+    news, warnings = made.pass_on_changes(sweep)
+    if not takes_new_code:
+        warnings += made.code_warnings(sweep)
+    _release_dead_workers(sweep)
+    if sweep.status().ended_at:
+        why = sweep._info.reason or "To go on, raise `budget` in the file."
+        headline = f"Sweep {sweep.id} has finished, so no trial is run. {why} Without --resume, a new sweep starts."
+    else:
+        sweep.resume(code=file if takes_new_code else None)
+        code = "today's code" if takes_new_code else "its stored code"
+        headline = f"Resuming {sweep.id} after {views.progress(sweep._info)}, with {code}."
+    return [*map(views.line, [*news, headline]), *views.warnings(warnings)]
 
 
 def _release_dead_workers(sweep: Sweep) -> None:
@@ -199,15 +216,6 @@ def _sole_run_of(sweep: Sweep, settings: Settings) -> Iterator[None]:
             yield
         finally:
             path.unlink(missing_ok=True)
-
-
-def _introduce(console: Console, loaded: LoadedSweep, resumed: Sweep | None, takes_new_code: bool) -> None:
-    if resumed:
-        how = "its stored settings and today's code" if takes_new_code else "its stored settings and code"
-        note = f"Resuming {resumed.id} after {views.progress(resumed._info)}, with {how}."
-        console.print(views.line(note))
-    else:
-        console.print(views.reading(loaded))
 
 
 def _command(settings: Settings, *arguments: str) -> str:
