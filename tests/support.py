@@ -8,9 +8,11 @@ import shutil
 import socket
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import textwrap
 import time
+import warnings
 from pathlib import Path
 
 import psutil
@@ -60,10 +62,36 @@ def write_sweep(folder, code, **keys):
     return write(folder, {"train.py": code, "sweep.yaml": json.dumps(sweep)}) / "sweep.yaml"
 
 
+def sweep_of(site, folder, script, command="python train.py {args}", files=None, **keys):
+    """The sweep of a script, once it has ended."""
+    document = json.dumps({"command": command, "parameters": {"x": 1}, **keys})
+    write(folder, {"train.py": script, "sweep.yaml": document, **(files or {})})
+    with warnings.catch_warnings(action="ignore"):
+        return site.client.submit(folder / "sweep.yaml").wait(200)
+
+
+def notes_of(trial):
+    return {note.kind: note.message for note in trial.notes}
+
+
 def assignment(*, metric="val_loss", rungs=(), length=None, stops_divergence=True, **fields):
     rules = {"metric": metric, "rungs": rungs, "length": length, "stops_divergence": stops_divergence}
     defaults = {"token": "t", "lease_seconds": 60, "sweep": "s", "number": 0, "params": {}, "seed": 0, "run": "m:f"}
     return Assignment(**{**defaults, "code": None, "data": {}, "env": {}, "rules": rules, **fields})
+
+
+def wheel_of(project, folder):
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=project, check=True)
+    return next(folder.glob("*.whl"))
+
+
+def installed_in(venv, source):
+    """A new environment, which borrows this one's libraries but not its editable sweepd."""
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    next(venv.glob("lib/*/site-packages")).joinpath("libraries.pth").write_text(sysconfig.get_path("purelib"))
+    offline = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    subprocess.run([venv / "bin/pip", "install", *offline, source], check=True)
+    return venv
 
 
 def is_alive(pid):

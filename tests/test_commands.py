@@ -12,7 +12,7 @@ import pytest
 
 from holders import submit
 from playing import Clock
-from support import ROOT, assignment, write
+from support import ROOT, assignment, sweep_of, write
 from sweepd import SpecError, SweepSpec
 from sweepd_api import sweeps, webhooks
 from sweepd_api.queue import steering
@@ -21,12 +21,6 @@ from sweepd_workers.channel import Task
 from sweepd_workers.script.arguments import command_line
 
 NASTY = "a b; $(touch no) 'c' \"d\" {lr}\n--e"
-
-
-def sweep_of(site, folder, script, command="python train.py {args}", files=None, **keys):
-    document = json.dumps({"command": command, "parameters": {"x": 1}, **keys})
-    write(folder, {"train.py": script, "sweep.yaml": document, **(files or {})})
-    return site.client.sweep(site.run("submit", folder / "sweep.yaml").stdout.strip()).wait(120)
 
 
 def expand(folder, command, **params):

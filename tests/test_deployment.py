@@ -7,19 +7,16 @@ import shutil
 import socket
 import subprocess
 import sys
-import sysconfig
 import tomllib
 
 import pytest
 import yaml
 from playwright.sync_api import expect
 
-from support import ROOT, Machine, eventually, find_tool, write_sweep
+from support import ROOT, Machine, eventually, find_tool, installed_in, wheel_of, write_sweep
 from sweepd import Client
 
 pytestmark = pytest.mark.deployment
-
-OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
 
 
 def call(*command, **options):
@@ -42,15 +39,9 @@ def repository(tmp_path):
 
 @pytest.mark.parametrize("form", ["wheel", "git"])
 def test_an_installed_copy_runs_the_example_and_shows_it(form, repository, tmp_path, page):
-    # The new environment borrows this one's libraries, but not its editable sweepd.
-    venv = tmp_path / "venv"
-    call(sys.executable, "-m", "venv", venv)
-    next(venv.glob("lib/*/site-packages")).joinpath("libraries.pth").write_text(sysconfig.get_path("purelib"))
-    source = f"git+file://{repository}"
-    if form == "wheel":
-        call(sys.executable, "-m", "hatchling", "build", "--target", "wheel", cwd=repository)
-        [source] = repository.glob("dist/*.whl")
-    call(venv / "bin/pip", "install", *OFFLINE, "--ignore-installed", source)
+    venv = installed_in(
+        tmp_path / "venv", wheel_of(repository, tmp_path) if form == "wheel" else f"git+file://{repository}"
+    )
     shutil.copytree(repository / "examples/digits", tmp_path / "digits")
     shutil.rmtree(repository)
     where = "import sweepd_api, sweepd_migrations as m; print(sweepd_api.__file__, m.__file__)"

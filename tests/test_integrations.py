@@ -2,12 +2,17 @@
 
 import json
 import os
+import re
 import shutil
+import subprocess
+import sys
+from subprocess import PIPE, STDOUT
 
 import pytest
 
-from support import ROOT, write, write_sweep
-from sweepd import Client
+from attempts import in_pieces
+from support import ROOT, sweep_of, write, write_sweep
+from sweepd import Client, current
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
 
@@ -86,3 +91,73 @@ def test_it_reports_from_a_command(site, tmp_path, code):
         site.client.submit(write(tmp_path, {"train.py": code, "sweep.yaml": document}) / "sweep.yaml").wait(200).best()
     )
     assert (best.value < 0.1, len(best.curve("loss"))) == (True, 18)
+
+
+def test_the_hook_adds_the_callback_once_and_changes_nothing(site, tmp_path, code):
+    """With our callback in the script as well, `test_it_reports_from_a_command` counts the points."""
+    script = (
+        code.replace(", SweepdCallback()]", "]")
+        .replace("import sweepd\n", "")
+        .replace('sweepd.params(lr=0.05)["lr"]', "0.05")
+    )
+    script = "import torch; torch.manual_seed(0)\n" + re.sub(r"from sweepd.*", "", script) + "    print(torch.rand(1))"
+    best = sweep_of(site, tmp_path, script, "python train.py", metric="loss").best()
+    alone = subprocess.run(
+        [sys.executable, "-u", "train.py"], cwd=tmp_path, stdout=PIPE, stderr=STDOUT, text=True, check=True
+    )
+
+    def without_times_and_paths(text):
+        return re.sub(r"'train_(runtime|\w+_per_second)': [^,]+|/tmp\S+", "", text)
+
+    assert without_times_and_paths(best.log()) == without_times_and_paths(alone.stdout)
+    assert (len(best.curve("loss")), best.notes) == (18, [])
+
+
+LATE_AND_NAN = """
+import sys
+from frameworks import *
+
+class Late(Module):
+    def on_train_epoch_end(self):
+        self.log("score", 100.0 + self.current_epoch if sys.argv[1] == "ok" or self.current_epoch < 2 else float("nan"))
+
+lightning.Trainer(max_epochs=4 if sys.argv[1] == "ok" else -1).fit(Late(0.05), *loaders())
+"""
+
+
+def test_what_lightning_logs_at_an_epochs_end_is_on_time_and_its_nan_stops_the_script(site, tmp_path):
+    shutil.copy(ROOT / "tests/frameworks.py", tmp_path)
+    keys = {"metric": {"name": "score", "goal": "minimize"}, "parameters": {"x": ["ok", "bad"]}}
+    healthy, sick = sweep_of(site, tmp_path, LATE_AND_NAN, "python train.py {x}", **keys).trials()
+    assert (healthy.curve(), sick.state) == ([(4, 100), (8, 101), (12, 102), (16, 103)], "nan")
+    assert len(healthy.curve("val_loss")) == 4
+
+
+PLATEAU = """
+from frameworks import *
+from sweepd.integrations.lightning import SweepdCallback
+
+class Plateau(Module):
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), self.lr)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.9)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss"}}
+
+    def on_train_batch_start(self, *_):
+        self.log("lr", self.optimizers().param_groups[0]["lr"], on_step=False, on_epoch=True, batch_size=1)
+        attempt.tick()
+
+lightning_trainer(callbacks=[SweepdCallback()], logger=False, enable_checkpointing=False).fit(Plateau(0.1), *loaders())
+"""
+
+
+def test_a_pause_costs_lightning_no_step_of_a_plateau_scheduler(tmp_path, monkeypatch):
+    def train(attempt):
+        monkeypatch.setattr(current, "trial", attempt.trial)
+        exec(PLATEAU, {"attempt": attempt, "__name__": "train"})
+
+    monkeypatch.setenv("SWEEPD_SCRATCH", str(tmp_path))
+    _, undisturbed = in_pieces(tmp_path / "whole", train, [])
+    _, paused = in_pieces(tmp_path / "paused", train, [10, 6])
+    assert paused == undisturbed
+    assert len({values["lr"][1] for _, values in paused if "lr" in values}) > 5

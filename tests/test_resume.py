@@ -3,7 +3,6 @@
 import errno
 import gc
 import random
-import shutil
 import signal
 
 import numpy as np
@@ -12,79 +11,16 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from support import assignment
-from sweepd import Trial, TrialStopped
-from sweepd.memory import MemoryLog
-from sweepd.protocol import Checkpoint, Report, StoredFile
-from sweepd_workers.channel import FromTrial, Task
+from attempts import Attempt, in_pieces
+from sweepd import TrialStopped
+from sweepd.protocol import Report
 from sweepd_workers.delivery import backlog
 from sweepd_workers.forked import saver
-from sweepd_workers.forked.link import WorkerLink
 from sweepd_workers.outputs import Mirror, list_outputs
 from test_fit_data import Augmented, Stream
 from training import assert_same_weights, limited, mse, network, samples
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-class Attempt:
-    """A trial with the worker's real saver, and a line that only records."""
-
-    def __init__(self, folder, after=None, stop_at=None, **fields):
-        self.messages, self.stop_at, self.calls = [], stop_at, 0
-        folders = {name: folder / name for name in ("working_folder", "output_folder", "final_folder", "staging")}
-        for each in folders.values():
-            each.mkdir(parents=True)
-        if after:
-            snapshot = after.told("snapshot")[-1]
-            shutil.copy(snapshot.folder / "state", folder / "staging/resumed")
-            state = StoredFile(id="0" * 64, size=0)
-            fields["checkpoint"] = Checkpoint(step=snapshot.step, serial=snapshot.serial, state=state)
-        self.task = Task(assignment=assignment(**fields), left_out=[], **folders)
-        self.link = WorkerLink(self)
-        self.saver = saver.CheckpointSaver(self.task, self.link)
-        self.trial = Trial(
-            self.task.assignment, self.link, torch.device("cpu"), folder / "output_folder", MemoryLog(), self.saver
-        )
-
-    closed = True
-
-    def send(self, message):
-        self.messages.append(message)
-
-    def send_report(self, report):
-        self.send(FromTrial(report=report))
-
-    def receive(self):
-        return None
-
-    def tick(self):
-        self.calls += 1
-        self.link.must_suspend |= self.calls == self.stop_at
-
-    def told(self, what):
-        return [getattr(message, what) for message in self.messages if getattr(message, what)]
-
-    def points(self):
-        return [
-            (report.position, report.values) for report in self.told("report") if "host_memory_mib" not in report.values
-        ]
-
-    def notes(self):
-        return {note.kind: note.message for findings in self.told("findings") for note in findings.notes}
-
-
-def in_pieces(folder, train, stops):
-    """Returns what `train` gave at last, and the points of all attempts."""
-    attempt, points = None, []
-    for number, stop_at in enumerate(stops):
-        attempt = Attempt(folder / str(number), attempt, stop_at)
-        with pytest.raises(TrialStopped):
-            train(attempt)
-        gc.freeze()
-        points += attempt.points()
-    attempt = Attempt(folder / "last", attempt)
-    return train(attempt), points + attempt.points()
 
 
 FITS = {
@@ -256,3 +192,19 @@ def test_the_mirror_lets_go_of_files_that_the_trial_has_deleted(tmp_path):
         (tmp_path / f"dir/{epoch - 1}").unlink(missing_ok=True)
         mirror.copy_to(tmp_path / str(epoch))
     assert [path.read_text() for path in (tmp_path / "mirror").iterdir()] == ["2"]
+
+
+def test_the_best_weights_so_far_come_through_a_pause(tmp_path):
+    def train(attempt):
+        model = nn.Linear(1, 1, bias=False)
+        for step in attempt.trial.steps(4, keep=[model]):
+            model.weight.data.fill_(step)
+            attempt.trial.report(val_loss=[5, 1, 3, 2][step])
+            attempt.tick()
+        attempt.trial._finish(None)
+
+    first = Attempt(tmp_path / "first", stop_at=2, metric={"summary": "best"})
+    with pytest.raises(TrialStopped):
+        train(first)
+    train(second := Attempt(tmp_path / "second", first, metric={"summary": "best"}))
+    assert torch.load(second.task.weights / "weights.pt")["weight"].item() == 1

@@ -197,8 +197,8 @@ def _from_click(parameter: Any) -> list[Option]:
         ]
     takes = "repeats" if parameter.multiple else "one" if parameter.nargs == 1 else "many"
     option = Option(parameter.opts, parameter.name, default, takes=takes)
-    option.type, option.is_required = parameter.type, bool(parameter.required)
-    option.choices = list(getattr(parameter.type, "choices", ()))
+    option.type, option.is_required = getattr(parameter, "type", None), bool(parameter.required)
+    option.choices = list(getattr(option.type, "choices", ()))
     return [option]
 
 

@@ -65,6 +65,7 @@ def _watch_main_thread(threading: Any) -> None:
             channel.send(lingering=", ".join(map(str, names))[:200])
         for child in children:
             child.kill()
+            child.join()
         if is_waiting[0]:
             raise _StopWaiting
 

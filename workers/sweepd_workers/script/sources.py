@@ -89,6 +89,8 @@ class Sources:
         self._expected = Source.BYSTANDER  # the best source that has announced itself
         self._held: defaultdict[Source, deque[_Report]] = defaultdict(lambda: deque(maxlen=MOST_HELD))
         self._given: Counter[Source] = Counter()  # how often each has given the metric, held or not
+        self._given_by_child: Counter[int] = Counter()
+        self._has_busy_child = False
         self._owners: dict[str, Source] = {}
         self._latest: dict[str, float] = {}
         self._counts: defaultdict[Source, Progress] = defaultdict(Progress)
@@ -214,6 +216,9 @@ class Sources:
         report = _Report(source, metrics, step, epoch, moment, self.progress.landmarks, reader, time.monotonic())
         self._held[source].append(report)
         self._given[source] += self._metric.name in metrics
+        if source == Source.CHILD and self._metric.name in metrics:
+            self._given_by_child[moment.pid] += 1
+            self._has_busy_child |= self._given_by_child[moment.pid] >= REPORTS_OF_A_TRAINING
         self._release(is_last=False)
 
     def _release(self, *, is_last: bool) -> None:
@@ -234,8 +239,8 @@ class Sources:
 
     def _is_due(self, report: _Report, *, has_owner: bool) -> bool:
         if report.source <= Source.CHILD:
-            is_alone = not (self._trainer or any(self._given[each] for each in Source if each > Source.CHILD))
-            return report.source == Source.CHILD and is_alone and self._given[Source.CHILD] >= REPORTS_OF_A_TRAINING
+            is_alone = not (self._trainer or any(each > Source.CHILD for each in self._given))
+            return report.source == Source.CHILD and is_alone and self._has_busy_child
         if has_owner or report.source >= self._expected:
             return True
         # W&B holds a row back until the next step is logged, which may be an epoch later.

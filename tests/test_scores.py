@@ -1,0 +1,258 @@
+"""A trial's score, its weights and its progress agree."""
+
+import pytest
+import torch
+from torch import nn
+
+from holders import Holder, submit
+from playing import Clock
+from support import notes_of, sweep_of, write_sweep
+from sweepd.hook.weights import plain_state_dict
+from sweepd.protocol import Weights
+from sweepd.trial.progress import Progress
+from sweepd_api import sweeps
+from sweepd_api.queue import scheduling, steering
+from sweepd_api.store import Store
+
+FUNCTION = """
+import torch
+def train(trial):
+    model = torch.nn.Linear(1, 1, bias=False)
+    {before}
+    for step in trial.steps({steps}, keep=[model]):
+        model.weight.data.fill_(step)
+        trial.report(val_loss=[0.1, 0.5, 0.9][step] if step < 3 else step)
+    {after}
+"""
+
+
+def best_of(site, folder, code, **keys):
+    return site.client.submit(write_sweep(folder, code, **keys)).wait(120).best()
+
+
+def weight_of(trial, folder):
+    trial.download(folder / "best")
+    return torch.load(folder / "best/weights.pt")["weight"].item()
+
+
+@pytest.mark.parametrize(
+    ("summary", "before", "after", "value", "weight", "notes"),
+    [
+        ("best", "", "", 0.1, 0, []),
+        ("best", "trial.report(val_loss=0.01)", "", 0.1, 0, []),
+        ("last", "", "", 0.9, 2, []),
+        ("last", "", "model.weight.data.fill_(0)", 0.9, 2, ["restored_weights"]),
+        ("last", "", "model.weight.data.fill_(0); trial.report(val_loss=0.1)", 0.1, 0, []),
+        ("last", "", "return 0.1", 0.1, 2, ["weights_moment"]),
+    ],
+)
+def test_a_functions_weights_earned_its_score_or_it_says_so(
+    site, tmp_path, summary, before, after, value, weight, notes
+):
+    best = best_of(site, tmp_path, FUNCTION.format(before=before, steps=3, after=after), metric={"summary": summary})
+    assert (best.value, weight_of(best, tmp_path), list(notes_of(best))) == (value, weight, notes)
+
+
+def test_a_function_that_is_out_of_time_completes_with_the_weights_of_its_value(site, tmp_path):
+    best = best_of(
+        site, tmp_path, FUNCTION.format(before="", steps=10**7, after=""), resources={"time": 3}, pruner="none"
+    )
+    assert (best.value > 3, best.value) == (True, weight_of(best, tmp_path))
+
+
+def test_weights_load_into_the_plain_model_whatever_wrapped_it():
+    def plain():
+        return nn.ModuleDict({"module": nn.Linear(1, 1), "norm": nn.BatchNorm1d(1)})
+
+    model, inside = plain(), plain()
+    inside["module"] = torch.compile(nn.DataParallel(inside["module"]))
+    wrapped = [torch.compile(model), nn.DataParallel(torch.compile(model)), torch.optim.swa_utils.AveragedModel(model)]
+    assert [list(plain_state_dict(each)) for each in (*wrapped, inside, model)] == [list(model.state_dict())] * 5
+
+
+SCRIPT = """
+import copy, torch
+model = torch.nn.Linear(1, 1, bias=False)
+optimizer = torch.optim.SGD(model.parameters(), 0)
+for epoch, loss in enumerate([0.5, 0.1, 0.6, 0.7, 0.8, 0.9], 1):
+    optimizer.step()
+    model.weight.data.fill_(epoch)
+    print(f"epoch {{epoch}} val_loss {{loss}}")
+    best = copy.deepcopy(model.state_dict()) if epoch <= 2 else best
+    {each}
+{after}
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("summary", "each", "after", "value", "weight", "said"),
+    [
+        ("best", "torch.save(model, 'm.pt')", "", 0.1, 2, "the script's `m.pt`, in epoch 2, and earned"),
+        ("best", "", "torch.save(model.state_dict(), 'm.pt')", 0.1, 6, "where `val_loss` was 0.9"),
+        ("last", "epoch <= 2 and torch.save(best, 'm.pt')", "", 0.9, 2, "add `summary: best`"),
+        ("last", "", "model.load_state_dict(best); print('val_loss 0.1')", 0.1, 2, "the script restored"),
+        ("last", "", "model.load_state_dict(best); torch.save(best, 'm.pt')", 0.9, 2, "cannot tell"),
+    ],
+)
+def test_best_says_which_moment_a_scripts_weights_are_from(site, tmp_path, summary, each, after, value, weight, said):
+    sweep = sweep_of(site, tmp_path, SCRIPT.format(each=each, after=after), metric={"summary": summary})
+    assert (sweep.best().value, weight_of(sweep.best(), tmp_path)) == (value, weight)
+    assert said in site.run("best", sweep.id).stdout
+
+
+def test_the_confirmed_winner_still_has_its_weights(store, files):
+    sweep = submit(store, 3, confirm={"top": 2, "seeds": 2}, checkpoints={"keep": 1})
+
+    def complete(value):
+        holder = Holder(store, files=files)
+        holder.finish(value=value, extras={"weights": Weights(**holder.upload(b"%r" % value).model_dump())})
+
+    complete(1.0)
+    steering.retry(store, sweep, 0, None)
+    for value in (1.0, 2.0, 3.0, *[9.0, 0.5] * 2):
+        complete(value)
+    best = sweeps.read(store, sweep).best
+    assert (best.value, sweeps.files(store, sweep, best.number).weights is not None) == (2, True)
+
+
+def positions(*reports):
+    progress = Progress()
+    return [
+        progress.advance(has_metric=has_metric, epoch=epoch, step=step, is_untrained=step == 0)
+        for has_metric, epoch, step in reports
+    ]
+
+
+def test_progress_without_a_length():
+    assert positions(*((True, None, step) for step in (0, 250, 500))) == [0, 1, 2]
+    assert positions(*((True, None, step) for step in (0, 1, 2))) == [0, 2, 3]
+    assert positions(*((True, epoch, None) for epoch in (0, 1, 0, 1))) == [1, 2, 3, 4]
+    assert positions(*[(False, None, None), (False, None, None), (True, None, None)] * 2) == [1, 1, 1, 2, 2, 2]
+
+
+UNTRAINED = """
+import argparse, math, random, signal
+parser = argparse.ArgumentParser()
+parser.add_argument("--lr", type=float)
+lr = parser.parse_args().lr
+for step in range(0, 2001, 250):
+    loss = 1 + random.Random(lr).random() / 9 if step == 0 else 1.5 + abs(math.log10(lr) + 3) / 2 + 250 / step
+    print(f"step {step}: val loss {loss:.4f}")
+"""
+
+
+@pytest.mark.parametrize("summary", ["last", "best"])
+def test_nothing_is_ranked_on_step_0(site, tmp_path, summary):
+    rates = [1e-6, 1e-5, 1e-1, 3e-2, 1e-2, 1e-4, 3e-4, 1e-3]  # each better than most before it
+    sweep = sweep_of(site, tmp_path, UNTRAINED, parameters={"lr": rates}, search="grid", metric={"summary": summary})
+    assert {trial.state for trial in sweep.trials()[4:]} == {"completed"}
+    assert (sweep.best().params, sweep.best().value) == ({"lr": 1e-3}, 1.625)
+
+
+@pytest.mark.parametrize(
+    ("line", "ending", "flags"),
+    [("Epoch {n}/27", "", ""), ("Epoch {n}", "", "--epochs 27"), ("Epoch {n}", "Early stopping.", "")],
+    ids=["a printed total", "a known total", "it says so"],
+)
+def test_a_trial_that_stops_early_sets_no_length(site, tmp_path, line, ending, flags):
+    script = f"""
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--x", type=int), parser.add_argument("--epochs", type=int)
+        x = parser.parse_args().x
+        for n in range(1, 28 if x else 4):
+            print(f"{line} val_loss: {{(9 if n == 1 else 1 / n) if x else 2 + 1 / n}}")
+        print({ending!r})
+    """
+    sweep = sweep_of(
+        site, tmp_path, script, f"python train.py {{args}} {flags}", parameters={"x": [0, 1]}, pruner="asha"
+    )
+    assert [trial.state for trial in sweep.trials()] == ["completed"] * 2
+
+
+def test_a_length_is_learned_from_trials_that_ran_to_their_end(store):
+    submit(store, 5)
+    lengths = []
+    for curve in ([3, 1, 2], [4, 3, 2, 1], [5, 4, 3, 2, 3], [1, 2]):
+        lengths.append((holder := Holder(store)).assignment.rules.length)
+        holder.report(*curve)
+        holder.finish()
+    assert [*lengths, Holder(store).assignment.rules.length] == [None, None, 4, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("name", "warns"), [("per_device_train_batch_size", False), ("accum", False), ("epochs", True)]
+)
+def test_other_batches_are_no_other_lengths(store, name, warns):
+    sweep = submit(store, parameters={name: [1, 2]})
+    for length in (15, 27):
+        (holder := Holder(store)).report(1.0, length=length)
+        holder.finish()
+    assert any("differ in length" in text for text in sweeps.read(store, sweep).warnings) == warns
+
+
+ENDLESS = """
+import itertools, sys, time
+for step in itertools.count(1):
+    print(f"val_loss: {float(sys.argv[1]) + 1 / step}")
+    time.sleep(0.05)
+"""
+
+
+def test_a_time_limit_completes_an_endless_script(site, tmp_path):
+    keys = {"parameters": {"x": [2, 1]}, "resources": {"time": "2s"}, "pruner": "none"}
+    sweep = sweep_of(site, tmp_path, ENDLESS, "python train.py {x}", **keys)
+    assert [(trial.state, trial.value) for trial in sweep.trials()] == [
+        ("completed", trial.curve()[-1][1]) for trial in sweep.trials()
+    ]
+    assert (sweep.best().number, sweep.best().notes) == (1, [])
+    silent = sweep_of(site, tmp_path, "import signal\nsignal.pause()", resources={"time": "1s"}).trial(0)
+    assert (silent.state, "when `resources.time` ran out" in silent.reason) == ("failed", True)
+
+
+@pytest.mark.slow
+def test_a_time_budget_ends_an_endless_script_and_has_a_best_trial(site, tmp_path):
+    keys = {"budget": {"time": "2s"}, "metric": {"reports": 10}}
+    best = sweep_of(site, tmp_path, ENDLESS, "python train.py {x}", **keys).best()
+    assert (best.value < 1.1, list(notes_of(best))) == (True, ["cut_short"])
+
+
+def test_when_time_is_up_every_endless_trial_completes_and_a_leader_with_an_end_goes_on(database):
+    store = Store(database, clock=(clock := Clock()))
+    verdicts = []
+    for length in (None, 10):
+        sweep = submit(store, 2, budget={"time": 60})
+        holders = [Holder(store, sweep, worker=name) for name in "ab"]
+        for holder in holders:
+            holder.report(1.0, length=length)
+        clock.now += 61
+        scheduling.keep_time(store)
+        with store.read() as tx:
+            verdicts.append([tx.attempts.by_token(holder.token).verdict_state for holder in holders])
+    assert verdicts == [["completed", "completed"], [None, "pruned"]]
+    store.close()
+
+
+FOLDS = """
+import sweepd
+for fold, loss in enumerate([0.9, 0.9, 0.3]):
+    for epoch in (1, 2):
+        {say}
+{closing}
+"""
+
+
+@pytest.mark.parametrize(
+    "say",
+    ["print(f'epoch {epoch} val_loss {loss}')", "sweepd.report(val_loss=loss, epoch=epoch)"],
+    ids=["print", "report"],
+)
+def test_the_last_fold_never_stands_for_the_mean_unremarked(site, tmp_path, say):
+    sweep = sweep_of(site, tmp_path, FOLDS.format(say=say, closing=""))
+    doubt = notes_of(sweep.best())["doubtful_score"]
+    for command in ("best", "status", "report"):
+        assert doubt in site.run(command, sweep.id).stdout
+    closing = "print('Mean val_loss: 0.7000')" if "print" in say else "sweepd.report(val_loss=0.7)"
+    best = sweep_of(site, tmp_path, FOLDS.format(say=say, closing=closing)).best()
+    assert (best.value, best.notes) == (0.7, [])
