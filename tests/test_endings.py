@@ -91,6 +91,7 @@ def test_a_parent_folder_inside_the_code_is_not_blamed(task, run):
     ("source", "words"),
     [
         ("int('x')", "ValueError at tools/train.py:1"),
+        ("open('corpus/a')", "`data: [tools/corpus]`"),
         ("open('../data/a')", "see the traceback"),
         ("open('../../data/a')", "`data: [../data]`"),
         ("import sys; sys.path.append('..'); import elsewhere", "'elsewhere'; install it"),
@@ -98,7 +99,7 @@ def test_a_parent_folder_inside_the_code_is_not_blamed(task, run):
     ],
 )
 def test_paths_are_read_from_the_folder_that_a_script_starts_in(task, source, words):
-    task.assignment.cwd = "tools"
+    task.assignment.cwd, task.left_out = "tools", ["tools/corpus/"]
     assert words in as_script(task, source).reason
 
 

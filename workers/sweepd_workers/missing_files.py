@@ -21,7 +21,9 @@ def missing_file_advice(text: str, task: Task, *, is_import: bool) -> str | None
             return f"this worker has no {target}, so copy or mount the data there"
     for path in task.left_out:
         name = path.rstrip("/")
-        if _mentions(text, name) or (is_import and _mentions(text, name.removesuffix(".py").replace("/", "."))):
+        spellings = {name, os.path.relpath(task.working_folder / name, task.start_folder)}
+        modules = {each.removesuffix(".py").replace("/", ".") for each in spellings if is_import}
+        if any(_mentions(text, each) for each in spellings | modules):
             if is_secret(Path(name).name):
                 return f"`{name}` is never shipped, so set its variables under `env`"
             if is_import or not path.endswith("/"):
