@@ -15,6 +15,7 @@ MANUAL = Path(__file__).parents[1] / "docs/figures.md"
 HEAD = "| benchmark | what | sweepd | peer | ratio | target |\n|---|---|---|---|---|---|\n"
 BENCHMARKS = {
     "overhead": [],
+    "hook": [],
     "claims": [],
     "memory": [],
     "many_workers": [],

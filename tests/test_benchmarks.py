@@ -53,7 +53,12 @@ def test_simulated_workers_speak_the_real_protocol():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags", "rows"),
-    [("overhead", "--trials 3 --repeats 1", 8), ("claims", "--trials 300", 1), ("memory", "--trials 100 --real 3", 3)],
+    [
+        ("overhead", "--trials 3 --repeats 1", 8),
+        ("claims", "--trials 300", 1),
+        ("memory", "--trials 100 --real 3", 3),
+        ("hook", "--rounds 1", 2),
+    ],
 )
 @pytest.mark.timeout(600)
 def test_a_benchmark_rewrites_its_own_rows_of_the_manual(name, flags, rows):

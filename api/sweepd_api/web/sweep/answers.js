@@ -6,13 +6,14 @@ import { usePowers } from "~/core/session.js";
 import { snapshot } from "~/core/snapshot.js";
 import { useAction } from "~/parts/controls.js";
 import { Shape } from "~/parts/states.js";
-import { Card, Copyable, Problem, Sentence } from "~/parts/text.js";
+import { Card, Copyable, Notice, Problem, Sentence } from "~/parts/text.js";
 import { BestSoFar, isImproving } from "~/plots/best-so-far.js";
 import { causeTitle, groupedByCause } from "~/sweep/failures.js";
 import { hoverProps, sweepHref, TrialLink } from "~/sweep/focus.js";
 
 const MOST_CAUSES = 3;
 const MOST_REMARKS = 3;
+const CAVEATS = ["doubtful_score", "weights_moment"]; // notes that the winner is never shown without
 
 export const Answers = ({ model }) => html`
   <div class="answers">${[Best, BestSoFar, Deaths, Advice].map((Part) => html`<${Part} model=${model} />`)}</div>
@@ -28,13 +29,15 @@ function Best({ model: { sweep, settings, report } }) {
       <p class="faint"><${Sentence} text=${reason} /></p
     ><//>`;
   const room = report?.best?.number === best.number && report.chapters[0].remarks[1]?.text;
+  const caveats = best.notes.filter((note) => CAVEATS.includes(note.kind));
   const link = html`<${TrialLink} sweep=${sweep} number=${best.number} ...${hoverProps(best)}>Trial ${best.number}<//>`;
   return html`
     <${Card} title="Best trial" aside=${link}>
       <p class="figure">${brief(best.value)} <span class="faint">${spec.metric.name}</span></p>
       ${settings && html`<${Copyable} label="the best settings" text=${settings} />`}
       ${spec.confirm && sweep.state === "finished" && html`<p class="faint fine">It won on fresh seeds; the report has their means.</p>`}
-      ${[best.notes[0]?.message, room].map((text) => text && html`<p class="faint fine clamped" title=${text}><${Sentence} text=${text} /></p>`)}
+      ${caveats.map((note) => html`<${Notice} text=${note.message} />`)}
+      ${[best.notes.find((note) => !caveats.includes(note))?.message, room].map((text) => text && html`<p class="faint fine clamped" title=${text}><${Sentence} text=${text} /></p>`)}
     <//>
   `;
 }
