@@ -1,13 +1,16 @@
 """Edits and warm starts, through the real queue."""
 
 import contextlib
+import json
 
 import pytest
 from sqlalchemy import create_engine, text
 
 from playing import Clock, Player
 from sweepd.errors import Refused
+from sweepd_api.display import drafts
 from sweepd_api.queue import steering
+from sweepd_api.report import report
 from sweepd_api.store import Store
 
 
@@ -61,3 +64,16 @@ def test_a_warm_start_that_could_learn_nothing_says_why(player, keys, message):
     player.submit(name="old")
     with pytest.raises(Refused, match=message):
         player.submit(warm_start="old", **keys)
+
+
+def test_a_sweep_with_cases_is_reported_and_edited_from_the_page(player):
+    cases = [{"min": 1.0, "max": 2, "when": {"opt": "a"}}, {"values": [5, 6], "when": {"opt": "b"}}]
+    player.submit({"opt": ["a", "b"], "x": cases}, budget=12, pruner="none").play()
+    assert {each.parameter for each in report(player.store, player.sweep).importance} == {"opt", "x"}
+
+    low, high, values = dict(drafts.editable_fields(player.store, player.sweep))["x"]
+    assert (low["text"], high["label"], values["text"]) == ("1.0", "max when opt == 'a'", "[5, 6]")
+    typed = [f"{high['key']}=3", f"{values['key']}=[7]", "budget.trials=+2"]
+    edit(player, **json.loads(drafts.check_edit(player.store, player.sweep, typed)["body"]))
+    first, second = player.play().info.spec.parameters["x"].cases
+    assert (first.min, first.max, second.values, len(player.trials)) == (1, 3, [7], 14)

@@ -16,7 +16,6 @@ from sweepd.spec.parameters import Choice, Constant, Parameter, Range
 from sweepd.spec.space import parts_of
 from sweepd.text import brief, counted, did_you_mean, listed
 
-HIGHER_IS_BETTER = re.compile(r"(^|[_/ -])(acc|accuracy|f1|auc|auroc|bleu|iou|dice|reward|psnr)\d*($|[_/ -])", re.I)
 _WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+")  # of `val/mIoU`, `valLoss` or `top1_err`
 _LOSS = re.compile(
     r".*(loss|losses|error|errors|perplexity)|(val|valid|test|train|eval|dev)?"
