@@ -95,12 +95,8 @@ def test_it_reports_from_a_command(site, tmp_path, code):
 
 def test_the_hook_adds_the_callback_once_and_changes_nothing(site, tmp_path, code):
     """With our callback in the script as well, `test_it_reports_from_a_command` counts the points."""
-    script = (
-        code.replace(", SweepdCallback()]", "]")
-        .replace("import sweepd\n", "")
-        .replace('sweepd.params(lr=0.05)["lr"]', "0.05")
-    )
-    script = "import torch; torch.manual_seed(0)\n" + re.sub(r"from sweepd.*", "", script) + "    print(torch.rand(1))"
+    unaware = re.sub(r"from sweepd.*|, SweepdCallback\(\)", "", code.removesuffix(TAIL))
+    script = f"{unaware}\ntorch.manual_seed(0)\nlearn(0.05)\nprint(torch.rand(1))"
     best = sweep_of(site, tmp_path, script, "python train.py", metric="loss").best()
     alone = subprocess.run(
         [sys.executable, "-u", "train.py"], cwd=tmp_path, stdout=PIPE, stderr=STDOUT, text=True, check=True

@@ -256,3 +256,16 @@ def test_the_last_fold_never_stands_for_the_mean_unremarked(site, tmp_path, say)
     closing = "print('Mean val_loss: 0.7000')" if "print" in say else "sweepd.report(val_loss=0.7)"
     best = sweep_of(site, tmp_path, FOLDS.format(say=say, closing=closing)).best()
     assert (best.value, best.notes) == (0.7, [])
+
+
+@pytest.mark.slow
+def test_the_last_folds_weights_are_not_said_to_have_earned_the_mean(site, tmp_path):
+    script = """
+        import torch
+        for fold in range(2):
+            model = torch.nn.Linear(1, 1)
+            torch.optim.SGD(model.parameters(), 0).step()
+            torch.save(model.state_dict(), "m.pt")
+        print("cv_loss: 0.5")
+    """
+    assert "cannot tell" in site.run("best", sweep_of(site, tmp_path, script, metric="cv_loss").id).stdout

@@ -121,7 +121,9 @@ class _Passing:
         self._options = options
         self._expected: list[tuple[str, Option, Any]] = []
         self._unknown: list[dict[str, Any]] = []
-        self._is_the_scripts = self.words == sys.argv[1:] or _has_swept_words(self.words)
+        # A shell script may run other programs, and a library may parse words of its own.
+        has_words = any(argument["words"] for argument in channel.settings["arguments"])
+        self._is_the_scripts = _has_swept_words(self.words) if has_words else self.words == sys.argv[1:]
         if channel.settings.get("describes"):
             channel.send(options=[option.described() for option in options])
         for argument in channel.settings["arguments"]:
@@ -155,7 +157,7 @@ class _Passing:
             if longer and _find(argument["words"], left_over) is None:
                 found[argument["name"]] = longer[0]
                 changed[argument["name"]] = f"the parser took {flag} to be short for {longer[0]}"
-        if self._is_the_scripts and not channel.settings.get("is_launcher"):
+        if not channel.settings.get("is_launcher") and self._is_the_scripts:
             whole_numbers = {str(name): each for name, each in stored.items() if type(each) is int}
             channel.send(parsed=found, changed=changed, settings=whole_numbers)
         return None

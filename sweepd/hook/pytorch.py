@@ -27,7 +27,7 @@ class _Training:
     def __init__(self) -> None:
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.has_read_a_file = False  # since the last step
-        self.saves = 0
+        self.saves = self.optimizer_made_at = 0
         self.next_look = self.next_beat = self.next_restore = 0.0
 
 
@@ -83,7 +83,10 @@ def _numbers_of(value: Any) -> list[float]:
 def _hear_new_optimizer(optimizer: Any, *_: object, **__: object) -> None:
     if channel.settings["describes"]:  # `sweepd init` asked for its flags, and it has begun to train
         os._exit(0)
+    if channel.moment > max(channel.UNTRAINED, _training.optimizer_made_at):
+        channel.send(trains_again=True)
     _training.optimizers.add(optimizer)
+    _training.optimizer_made_at = channel.moment
     channel.moment = max(channel.moment, channel.UNTRAINED)
 
 

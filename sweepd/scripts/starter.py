@@ -196,7 +196,7 @@ def _likely_metric(program: Program) -> str:
     def merit(name: str) -> tuple[bool, int, bool]:
         words = {*gist(name)}
         held_out = 2 if words & {"val", "eval", "dev"} else int("test" in words)
-        return not words & {"best", "final"}, held_out, "loss" in words
+        return not words & {"best", "final", "mean"}, held_out, "loss" in words
 
     usable = (name for name in names if re.fullmatch(r"[\w./@ -]{1,200}", name))
     measures = [name for name in usable if looks_like_loss(name) or any(map(_GAINS.fullmatch, gist(name)))]

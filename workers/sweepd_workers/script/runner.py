@@ -164,6 +164,7 @@ class Script:
             self._reporter.note(*event["note"])
         if "settings" in event:
             self.sources.progress.hear_settings(event["settings"])
+        self.sources.weights.trainings += "trains_again" in event
         if "copy" in event:
             self.sources.weights.hear_copy(
                 self._hook / event["copy"], event["file_name"], Moment(frame.pid, frame.moment)

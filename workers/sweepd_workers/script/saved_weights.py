@@ -37,7 +37,9 @@ class _Score(NamedTuple):
 
 class SavedWeights:
     def __init__(self, metric: Metric) -> None:
+        self.trainings = 1  # each has an optimizer of its own
         self._metric = metric
+        self._reports = 0
         self._copies: list[_Copy] = []
         self._scores: dict[Moment, _Score] = {}
 
@@ -53,7 +55,9 @@ class SavedWeights:
 
     def hear_score(self, value: float, moment: Moment, when: str) -> None:
         """The first at a moment stands, since a second is a mean over folds, or is on other data."""
-        if moment.is_known and math.isfinite(value):
+        self._reports += 1
+        is_of_one_training = self._reports >= self.trainings
+        if moment.is_known and is_of_one_training and math.isfinite(value):
             self._scores.setdefault(moment, _Score(value, when))
         if len(self._scores) > MOST_SCORES:
             wanted = {moment, *(each.moment for each in self._copies)}
