@@ -224,6 +224,13 @@ def test_every_view_of_a_sweep_with_little_to_show(page, site, tmp_path, paramet
     tour(page, site, run_sweep(site, tmp_path, code, parameters=parameters), words)
 
 
+def test_every_view_of_a_sweep_with_a_range_for_each_condition(page, site, tmp_path):
+    cases = [{"min": 0.1, "max": 1, "log": True, "when": {"opt": "a"}}, {"values": [0.001], "when": {"opt": "b"}}]
+    code = "def train(trial): trial.report(val_loss=trial.params['lr'])"
+    sweep = run_sweep(site, tmp_path, code, parameters={"opt": ["a", "b"], "lr": cases}, budget=3)
+    tour(page, site, sweep, "Best trial")
+
+
 @pytest.mark.parametrize("curve", ["[0.5]", "[1e-30, 1e300]", "[0.0, 0.0]", "[-1e308, 1e308]"])
 def test_a_lone_trial_with_an_odd_curve_is_drawn(page, site, tmp_path, curve):
     sweep = run_sweep(site, tmp_path, f"def train(trial):\n  for value in {curve}: trial.report(val_loss=value)")

@@ -330,3 +330,13 @@ def test_a_trial_that_blew_up_before_its_first_report_is_pointed_out(store):
 
     found = sweep_of(store, outcome, {"x": [1, 2, 3]}, start_with=[{"x": 3}])
     assert "The first `loss` of trial 0 was 138,619, where others began as low as 2.3." in found.text()
+
+
+def test_the_edge_of_a_case_is_found_and_only_that_case_is_widened(store):
+    cases = [{"min": 1.0, "max": 2, "when": {"opt": "a"}}, {"min": 5.0, "max": 9, "when": {"opt": "b"}}]
+    found = sweep_of(
+        store, lambda params, _: -params["x"] if params["opt"] == "a" else 0, {"opt": ["a", "b"], "x": cases}, 30
+    )
+    [edge] = found.edges
+    assert "x.cases.0.max=2.5" in edge.command
+    assert read_assignments(shlex.split(edge.command)[3:], sweeps.read(store, found.id).spec) == edge.changes

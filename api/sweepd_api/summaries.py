@@ -123,8 +123,9 @@ def _elapsed(tx: Transaction, sweep: SweepRow) -> float:
 def _warnings(tx: Transaction, sweep: SweepRow) -> Iterator[str]:
     for ban in tx.workers.bans(tx.now, sweep.id):
         yield f"The worker {ban.worker} is set aside, and its trial left to another: {ban.reason}"
+    deciding = {name for condition in sweep.spec.space.conditions.values() for name in condition.names}
     for name, parameter in sweep.spec.parameters.items():
-        if name in (sweep.unread or ()) and not isinstance(parameter, Constant):
+        if name in (sweep.unread or ()) and name not in deciding and not isinstance(parameter, Constant):
             yield (
                 f"`{name}` is swept, but no completed trial has read it, so it made no difference; read it from "
                 "`trial.params`, or use one of the names that `trial.fit` takes, such as `lr`."

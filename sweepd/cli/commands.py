@@ -42,7 +42,7 @@ def run(
     cpu: Cpu = False,
     slots: Slots = 1,
     share: Share = False,
-    resume: Annotated[bool, typer.Option("--resume", help="Carry on this file's newest unfinished sweep.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Carry on this file's sweep, with its changes.")] = False,
     only_try: Annotated[
         bool, typer.Option("--try", help="Start one trial here, and show its parameters and metrics. Stores nothing.")
     ] = False,

@@ -28,12 +28,14 @@ def find(
 ) -> tuple[list[Edge], list[Remark]]:
     if (best := evidence.info.best) is None:
         return [], []
-    axes = evidence.spec.space.axes
+    space = evidence.spec.space
+    cases = {name: space.case_of(name, best.params) for name in space.cases}
+    axes = space.axes | {name: case for name, case in cases.items() if isinstance(case, Axis)}
     walls = {(each.parameter, "max" if each.side == "above" else "min") for each in (unstable, out_of_memory) if each}
     found: list[tuple[str, str, dict[str, Any], str]] = []
     for name in (each.parameter for each in weights if each.verdict == "matters" and each.share is not None):
         for end, change in _ends(axes[name], best.params.get(name)):
-            if (name, end) not in walls and not _has_looked_beyond(evidence, name, end):
+            if (name, end) not in walls and not _has_looked_beyond(evidence, name, axes[name], end):
                 text = f"lies at the {'top' if end == 'max' else 'bottom'} of its range, so a better one may lie beyond"
                 found.append((name, end, change, text))
     if unstable and (closer := _beside(axes[unstable.parameter], best.params.get(unstable.parameter), unstable)):
@@ -44,17 +46,21 @@ def find(
 
     edges, remarks = [], []
     for name, kind, change, text in found:
-        if edge := _edge(evidence, name, kind, change):
+        case = (
+            "".join(f"cases.{place}." for place in space.cases[name].holding(best.params)[:1]) if name in cases else ""
+        )
+        if edge := _edge(evidence, name, kind, {f"{case}{key}": value for key, value in change.items()}):
             edges.append(edge)
             remarks.append(Remark(text=f"The best `{name}`, {brief(best.params[name])}, {text}:", paste=edge.command))
     return edges, remarks
 
 
-def _has_looked_beyond(evidence: Evidence, name: str, end: End) -> bool:
+def _has_looked_beyond(evidence: Evidence, name: str, axis: Axis, end: End) -> bool:
     """Before an edit narrowed the range. Those trials lost, so there is no cause to go back."""
-    axis, sign = evidence.spec.space.axes[name], 1 if end == "max" else -1
+    space, sign = evidence.spec.space, 1 if end == "max" else -1
+    ended = (trial.params for trial in evidence.trials if trial.state not in (*UNDER_WAY, "cancelled", "lost"))
     values = [
-        trial.params.get(name, "") for trial in evidence.trials if trial.state not in (*UNDER_WAY, "cancelled", "lost")
+        params.get(name, "") for params in ended if name not in space.cases or space.case_of(name, params) == axis
     ]
     tried = [(sign * value, axis.admits(value)) for value in values if is_number(value)]
     return bool(tried) and not max(tried)[1]

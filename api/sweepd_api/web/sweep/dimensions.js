@@ -24,21 +24,25 @@ function scale(numbers, { isLog, isBinary, isWhole }) {
   return { ...(isLog ? logarithmic(padded(ends), { isBinary }) : linear(padded(ends), { isWhole })), ends };
 }
 
+const listedIn = (written) =>
+  "min" in written ? [written.min, written.max] : (written.values ?? (written.distribution ? [] : [written.value]));
+
 // An edit may have left trials outside what the sweep now lists.
 function parameter(name, written, trials) {
   const of = (trial) => own(trial.params, name);
-  const listed = "min" in written ? [written.min, written.max] : (written.values ?? (written.distribution ? [] : [written.value]));
-  const values = [...listed, ...trials.map(of).filter((value) => value !== undefined)];
+  const cases = written.cases ?? [written];
+  const values = [...cases.flatMap(listedIn), ...trials.map(of).filter((value) => value !== undefined)];
   // With what ran instead, if its batches were cut.
   const show = (trial) =>
     [...new Set([of(trial), own(trial.split, name) ?? of(trial)])].map((value) => brief(value)).join(" → ");
   const [kinds, isOrdered] = [distinct(values), values.every((value) => value === null || isNumber(value))];
   const dimension = { key: name, name, of, show, isOrdered, varies: kinds.length > 1 };
-  if (!values.every(isNumber) || !("min" in written || written.distribution || kinds.length > 2 * FEW)) {
+  const isScale = cases.some((each) => "min" in each || each.distribution);
+  if (!values.every(isNumber) || !(isScale || kinds.length > 2 * FEW)) {
     return plotted({ ...dimension, isDiscrete: true }, ordinal(isOrdered ? kinds.sort(numbersFirst) : kinds));
   }
   const isWhole = values.every(Number.isInteger);
-  const isLog = written.log && values.every((value) => value > 0);
+  const isLog = cases.some((each) => each.log) && values.every((value) => value > 0);
   return plotted(
     { ...dimension, isDiscrete: isWhole && written.max - written.min < FEW },
     scale(values, { isLog, isWhole }),
