@@ -315,7 +315,7 @@ def test_trials_are_compared_at_equal_progress_not_at_equal_steps(store):
 def test_the_first_completed_trial_gives_bare_reports_their_length(store):
     sweep = submit(store, 3, pruner="asha")
     first = Holder(store)
-    first.report(*[1 - epoch / 100 for epoch in range(9)])  # still improving, so it did not stop early
+    first.report(*[1.0] * 9)
     first.finish()
     second, third = Holder(store), Holder(store)
     assert (first.assignment.rules.length, second.assignment.rules.length) == (None, 9)

@@ -110,8 +110,8 @@ def _learn_length(
             [sweep.spec.metric.cost(it.value) for it in curve],
         )
         longest = max([longest, *lengths])
-        # Early stopping waits for scores that are no better, so it never ends on the best.
-        ran_to_an_end = trial.position in lengths or not costs or costs[-1] < min(costs[:-1], default=math.inf)
+        # Early stopping waits for scores that are no better, so it never ends on a new best. A constant says nothing.
+        ran_to_an_end = trial.position in lengths or len({*costs}) <= 1 or costs[-1] < min(costs[:-1])
         if not ((ran_to_an_end and not is_cut_short) or len(lengths) + 1 >= TRIALS_THAT_SHOW_A_LENGTH):
             return sweep
     if longest <= (sweep.length or 0):
