@@ -6,12 +6,16 @@ import sys
 
 import jsonschema_rs
 import pytest
+import yaml
 from jupyter_client.manager import start_new_kernel
 
 import sweepd
-from support import ROOT, write
+from support import ROOT, assignment, write
+from sweepd.protocol import Report
+from sweepd.scripts.starter import draft
 from sweepd.spec.document import read_document
 from sweepd.spec.schema import json_schema
+from sweepd_workers.foreground import trying
 
 SCRIPT = """
     import argparse, signal
@@ -40,7 +44,8 @@ def test_init_reads_a_script_and_try_shows_what_is_understood(machine, tmp_path)
 
     tried = machine.run("run", tmp_path / "sweep.yaml", "--try")
     assert "--batch-size=64" in tried.stderr
-    assert "validation_accuracy  64 (3 reports; the sweep will maximize this)" in tried.stdout
+    assert "validation_accuracy  64 (3 reports; the sweep will maximize this), from printed text" in tried.stdout
+    assert "(the parser's --batch-size)" in tried.stdout
     assert [path for path in (tmp_path / "ran", machine.home / "sweepd.db") if path.exists()] == []
 
 
@@ -56,9 +61,57 @@ def test_init_suits_each_example(machine, example):
     assert made["metric"]["name"] == ("val/loss" if example == "wandb" else "val_loss")
 
 
+DRAFTS = {
+    "constants": (
+        {
+            "t.py": "learning_rate = 6e-4\nexec(open('conf.py').read())\nprint('val loss', 1)",
+            "conf.py": "import sys\nsys.argv",
+        },
+        {
+            "command": "python t.py {args:plain}",
+            "parameters": {"learning_rate": {"min": 2e-5, "max": 0.02, "log": True}},
+        },
+    ),
+    "a sibling's wandb": (
+        {"t.py": "import logs", "logs.py": "import wandb\nwandb.log({'val/acc': 1})"},
+        {"wandb": "stand-in", "metric": {"name": "val/acc", "goal": "maximize"}},
+    ),
+    "a sum of texts": (
+        {"t.py": "print(f'Training loss: {a}')\nprint('Validation loss: ' + str(b))"},
+        {"metric": {"name": "val_loss", "goal": "minimize"}},
+    ),
+    "a dataclass": (
+        {"t.py": "import tyro, wandb\n@dataclass\nclass A:\n  dropout: float = 0.1\nw.log('loss'), w.log('return')"},
+        {"command": "python t.py {args:plain}", "metric": {"name": "return", "goal": "maximize"}},
+    ),
+    "no usual flag": ({"t.py": "p.add_argument('--gamma', default=0.9)"}, {"parameters": {"gamma": [0.9]}}),
+    "endless": ({"t.py": "while True:\n  loss.backward()"}, {"resources": {"time": "10m"}}),
+    "its own folder": (
+        {"a/t.py": "open('words.txt')", "a/words.txt": ""},
+        {"command": "python t.py {args}", "cwd": "a"},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", DRAFTS)
+def test_init_drafts_for_scripts_of_each_kind(tmp_path, kind):
+    files, expected = DRAFTS[kind]
+    drafted = yaml.safe_load(draft(write(tmp_path, files) / next(iter(files)), tmp_path))
+    assert {key: drafted.get(key) for key in expected} == expected
+
+
 def test_try_names_a_metric_that_was_not_found(machine, tmp_path):
     write(tmp_path, {"sweep.yaml": "command: echo eval_loss={x}\nparameters: {x: 1}"})
     assert "did you mean `eval_loss`?" in machine.run("run", tmp_path / "sweep.yaml", "--try", status=1).stdout
+
+
+def test_try_waits_for_a_late_first_evaluation_and_never_offers_the_training_loss(monkeypatch):
+    monkeypatch.setattr(trying, "USUAL_SECONDS", 0)
+    link = trying._Listening((task := assignment()).rules)
+    link.send(Report(values={"loss": (0, 1.0)}, position=1), verdict_due=False)
+    assert link.stopped() is None
+    monkeypatch.setattr(trying, "LONGEST_SECONDS", 0)
+    assert trying._findings(task, link, link.stopped())[-1].endswith("it may come later.")
 
 
 def test_try_stops_a_function_early(machine, tmp_path):

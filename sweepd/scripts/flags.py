@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sweepd.hook.parsers import Option, option_for, switches
+from sweepd.hook.parsers import Option, switches
 from sweepd.scripts.hooking import Frames, hooked
 
 MAX_SOURCE_BYTES = 2_000_000
@@ -22,8 +22,6 @@ UNKNOWN: Any = object()  # what only running the script could tell
 
 _TYPES = {"bool": bool, "int": int}  # those that change how a value is spelled
 _CONSTANTS = {"store_true": True, "store_false": False}
-
-flag_for = option_for
 
 
 def read_script(path: Path) -> ast.Module | None:

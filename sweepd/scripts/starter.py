@@ -25,6 +25,7 @@ _USUAL = {"lr": {"min": 1e-5, "max": 0.1, "log": True}, "batch_size": [16, 32, 6
 _FIELDS = re.compile(r"\{[^{}]*\}|%[-+ 0-9.]*[dfegs]")
 _GAINS = re.compile(r"(acc|f1|auc|auroc|bleu|rouge|m?iou|dice|m?ap|reward|return|psnr|ssim|ndcg)\d*")
 _LENGTH = re.compile(r"(max|num|n|total)_?(steps|iters?|iterations|epochs?)|epochs|steps")
+_OTHER_PARSERS = {"tyro", "fire", "absl", "draccus", "pyrallis"}
 _PARSING = re.compile(r"parse_\w*args\w*|LightningCLI")
 
 
@@ -51,10 +52,16 @@ class Program:
         is_parsing = any(map(_PARSING.fullmatch, self.names)) or self.packages & {"click", "typer"}
         return bool(is_parsing) and not (self.function or "hydra" in self.packages)
 
+    @property
+    def reads_flags(self) -> bool:
+        return "argv" in self.names or bool(self.packages & _OTHER_PARSERS)
+
     def constants(self) -> list[Option]:
-        """Those at the top of the script, if it reads its command line with no parser, as `--name=value`."""
+        """Those at the top of the script or of its dataclasses, if no parser that the hook knows reads its flags."""
+        classes = [node for node in self.nodes if isinstance(node, ast.ClassDef) and node.decorator_list]
+        fields = [node for each in classes for node in each.body]
         values: dict[str, Any] = {}
-        for node in self.statements if "argv" in self.names and not self.has_parser else ():
+        for node in fields if self.packages & _OTHER_PARSERS else self.statements if self.reads_flags else ():
             match node:
                 case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
                     if isinstance(literal(value), int | float | str) and not name.startswith("_"):
@@ -108,9 +115,9 @@ def _how_to_run(program: Program, folder: Path, options: list[Option], *, has_co
     elif has_constants:
         yield "# {args:plain} passes each parameter as --name=value, to override the script's own constants."
         words.append("{args:plain}")
-    elif options or not program.packages & {"wandb", "sweepd"}:
+    elif options or program.reads_flags or not program.packages & {"wandb", "sweepd"}:
         yield "# {args} passes each parameter as a flag; {lr} would pass just that value."
-        if program.sources and not (options or "argv" in program.names or program.packages & {"fire", "absl", "tyro"}):
+        if program.sources and not (options or program.reads_flags):
             yield '# The script seems to read no flags; it can take a value with `sweepd.params(lr=1e-3)["lr"]`.'
         words.append("{args}")
     yield as_yaml({"command": " ".join(words), **places}).strip()
@@ -148,6 +155,10 @@ def _seems_endless(program: Program, options: list[Option]) -> bool:
 def _parameter_lines(options: list[Option]) -> Iterator[str]:
     known = {option.name: option for option in options if not option.is_positional}
     swept = {name: space for name, option in known.items() if (space := _space_for(option))}
+    numbers = [name for name, option in known.items() if is_number(option.default) and "seed" not in name]
+    if numbers and not swept:
+        yield "  # No flag has a usual name, so list the values to try."
+        swept = {numbers[0]: [known[numbers[0]].default]}
     if not swept:
         yield "  # These are guesses; put the script's own names here."
         yield from (f"  {name}: {_flow(space)}" for name, space in _USUAL.items())
@@ -165,9 +176,11 @@ def _space_for(option: Option) -> Any:
     """For the hyperparameters that are usually worth sweeping."""
     name, default = option.name.lower().rpartition(".")[2], option.default
     usual = default if is_number(default) and 0 < default < 1e9 else None
+    if option.default == 0 and "batch" in name:  # the script works it out
+        return None
     if option.takes != "one" or option.is_positional or re.search("test|val|eval|min|final|end", name):
         return None
-    if re.fullmatch(r"(base_|max_|init_)?(lr|learning_rate)", name):
+    if re.fullmatch(r"(base_|max_|init_|actor_|critic_)?(lr|learning_rate)(_actor|_critic|_g|_d)?", name):
         return {"min": float(f"{(usual or 1e-3) / 30:.1g}"), "max": float(f"{(usual or 1e-3) * 30:.1g}"), "log": True}
     if re.fullmatch(r"(per_device_)?(train_)?batch_?size|bs|batch", name):
         return sorted({max(int((usual or 32) * factor), 1) for factor in (0.5, 1, 2)})
@@ -193,10 +206,15 @@ def _likely_metric(program: Program) -> str:
             readings = [*reader.read(_FIELDS.sub("0.5", text) + "\n"), *reader.finish()]
             names += [name for reading in readings for name in reading.metrics]
 
-    def merit(name: str) -> tuple[bool, int, bool]:
+    def merit(name: str) -> tuple[bool, int, bool, bool]:
         words = {*gist(name)}
         held_out = 2 if words & {"val", "eval", "dev"} else int("test" in words)
-        return not words & {"best", "final", "mean"}, held_out, "loss" in words
+        return (
+            not words & {"best", "final", "mean", "last"},
+            held_out,
+            bool(words & {"reward", "return"}),
+            "loss" in words,
+        )
 
     usable = (name for name in names if re.fullmatch(r"[\w./@ -]{1,200}", name))
     measures = [name for name in usable if looks_like_loss(name) or any(map(_GAINS.fullmatch, gist(name)))]

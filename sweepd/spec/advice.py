@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from sweepd.scripts.flags import flag_for, flags_of, read_script
+from sweepd.hook.parsers import option_for
+from sweepd.scripts.flags import flags_of, read_script
 from sweepd.shipping import Shipment
 from sweepd.spec.command import ALL_PARAMETERS, placeholders
 from sweepd.spec.expression import parse
@@ -91,7 +92,7 @@ def command_doubts(spec: SweepSpec, shipment: Shipment) -> Iterator[Mistake]:
         is_passed = any(name == each or name.startswith(f"{each}.") for each in used)
         if not (is_passed or used & {*ALL_PARAMETERS}):
             yield Mistake(("parameters", name), f"`command` does not pass it on; add `{{args}}` or `{{{name}}}`.")
-        elif flags and "args" in used and not (is_passed or flag_for(name, flags)):
+        elif flags and "args" in used and not (is_passed or option_for(name, flags)):
             fix = did_you_mean(name, [flag.name for flag in flags])
             yield Mistake(("parameters", name), f"`{script}` seems to have no such flag{fix}")
 
