@@ -361,3 +361,17 @@ def test_on_postgres_with_two_workers_the_api_client_command_line_and_page_agree
     page.goto(f"{server.url}/?token=shared")
     page.get_by_role("link", name="sweep", exact=True).click()
     expect(page.get_by_label("Best trial")).to_contain_text(f"Trial {best['number']}{best['value']:.4g} val_loss")
+
+
+def test_a_winner_whose_score_is_in_doubt_says_so_on_the_first_screen(page, site, tmp_path):
+    code = """
+        def train(trial):
+            for fold in range(2):
+                for epoch in (1, 2):
+                    trial.report(val_loss=trial.params["x"] / epoch, epoch=epoch)
+    """
+    sweep = run_sweep(site, tmp_path, code, parameters={"x": [1, 2]}, pruner="none")
+    visit(page, site, f"sweeps/{sweep.id}")
+    expect(card(page, "Best trial")).to_contain_text("trial 1")
+    expect(card(page, "Best trial").locator(".notice")).to_contain_text("It seems to have trained 2 times")
+    expect(card(page, "Best trial").get_by_text("Its score may have been misread")).to_have_count(0)  # not twice

@@ -1,5 +1,7 @@
 """A trial's score, its weights and its progress agree."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -11,6 +13,7 @@ from sweepd.hook.weights import plain_state_dict
 from sweepd.protocol import Weights
 from sweepd.trial.progress import Progress
 from sweepd_api import sweeps
+from sweepd_api.display import curves
 from sweepd_api.queue import scheduling, steering
 from sweepd_api.store import Store
 
@@ -269,3 +272,18 @@ def test_the_last_folds_weights_are_not_said_to_have_earned_the_mean(site, tmp_p
         print("cv_loss: 0.5")
     """
     assert "cannot tell" in site.run("best", sweep_of(site, tmp_path, script, metric="cv_loss").id).stdout
+
+
+def test_batch_losses_are_drawn_within_their_epochs(site, tmp_path):
+    code = """
+        def train(trial):
+            for epoch in range(3):
+                for batch in range(2):
+                    trial.report(loss=1)
+                trial.report(val_loss=3 - epoch)
+            trial.report(test_loss=1)
+    """
+    sweep = site.client.submit(write_sweep(tmp_path, code)).wait(120)
+    with contextlib.closing(Store(str(site.home / "sweepd.db"))) as store:
+        [losses], [test] = (curves.drawn(store, sweep.id, name, [0]) for name in ("loss", "test_loss"))
+    assert (losses["positions"], test["positions"], losses["length"]) == ([0.5, 1, 1.5, 2, 2.5, 3], [3], 3)

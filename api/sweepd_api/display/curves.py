@@ -1,10 +1,11 @@
 """Trials' curves, thinned so that their spikes stay."""
 
+import math
 from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import Any
 
-from sweepd_api.store import Store
+from sweepd_api.store import Store, TrialRow
 from sweepd_api.store.thinning import Stretch
 
 MOST_CURVES = 100
@@ -21,14 +22,15 @@ def drawn(
             sweep_id, numbers, name, STRETCHES_ALONE if len(numbers) == 1 else STRETCHES, seconds
         )
         return [
-            {"trial": row.number, "length": row.length or sweep.bare_length, **_columns(found.get(row.number, []))}
+            {"trial": row.number, "length": row.length or sweep.bare_length, **_columns(found.get(row.number, []), row)}
             for row in tx.trials.of(sweep_id, numbers=numbers)
         ]
 
 
-def _columns(stretches: Sequence[Stretch]) -> dict[str, list[float]]:
+def _columns(stretches: Sequence[Stretch], trial: TrialRow) -> dict[str, list[float]]:
+    end = trial.position if trial.state == "completed" else math.inf  # a closing test score begins no new stretch
     columns = {
-        "positions": _spread([each.position for each in stretches]),
+        "positions": _spread([min(each.position, end) for each in stretches]),
         "seconds": [each.seconds for each in stretches],
         "values": [each.mean for each in stretches],
     }

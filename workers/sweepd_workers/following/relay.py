@@ -94,12 +94,16 @@ class Relay:
         return ending
 
     def _out_of_time(self, outcome: Outcome) -> Outcome:
-        """The server keeps the reason only for a trial that has no value."""
-        reason = f"It was stopped first, when `{self._time_up}` ran out; raise that, or evaluate sooner."
+        assignment = self._task.assignment
+        if not (self._has_metric or assignment.checkpoint) and outcome.value is None:
+            finding = f"It had given no `{assignment.rules.metric.name}` when `{self._time_up}` ran out"
+            return Outcome(
+                state="failed", reason=f"{finding}; raise that, evaluate sooner, or check the metric's name."
+            )
         if self._uplink.is_out_of_time:
             message = "It was still training when `budget.time` ran out, and its value is where it then stood."
             self._uplink.add_note("cut_short", f"{message} To give each trial the same time, set `resources.time`.")
-        return outcome.model_copy(update={"reason": reason, "is_cut_short": self._uplink.is_out_of_time})
+        return outcome.model_copy(update={"is_cut_short": self._uplink.is_out_of_time})
 
     def _answer(self, question: int) -> None:
         self._process.channel.send(ToTrial(answers=question, stop=self._verdict(), pause=self._uplink.must_pause))

@@ -128,6 +128,8 @@ class Sources:
                 self.progress.hear_framework(*progress)
         metrics = dict(numbers_in(event.get("values", {})))
         if folder:
+            if metrics.get("hp_metric") == -1:  # a placeholder of Lightning's
+                return
             metrics = {self._named(scalar_name(Path(folder), tag)): value for tag, value in metrics.items()}
         if metrics:
             step = metrics.pop("step", event.get("step")) if self._metric.name != "step" else event.get("step")

@@ -28,8 +28,9 @@ function Best({ model: { sweep, settings, report } }) {
       ><p class="headline">None yet</p>
       <p class="faint"><${Sentence} text=${reason} /></p
     ><//>`;
-  const room = report?.best?.number === best.number && report.chapters[0].remarks[1]?.text;
   const caveats = best.notes.filter((note) => CAVEATS.includes(note.kind));
+  // After the headline and the caveats, the report tells of rivals whose scores are in doubt, and of the room around it.
+  const remarks = report?.best?.number === best.number ? report.chapters[0].remarks.slice(1 + caveats.length) : [];
   const link = html`<${TrialLink} sweep=${sweep} number=${best.number} ...${hoverProps(best)}>Trial ${best.number}<//>`;
   return html`
     <${Card} title="Best trial" aside=${link}>
@@ -37,7 +38,7 @@ function Best({ model: { sweep, settings, report } }) {
       ${settings && html`<${Copyable} label="the best settings" text=${settings} />`}
       ${spec.confirm && sweep.state === "finished" && html`<p class="faint fine">It won on fresh seeds; the report has their means.</p>`}
       ${caveats.map((note) => html`<${Notice} text=${note.message} />`)}
-      ${[best.notes.find((note) => !caveats.includes(note))?.message, room].map((text) => text && html`<p class="faint fine clamped" title=${text}><${Sentence} text=${text} /></p>`)}
+      ${[best.notes.find((note) => !caveats.includes(note))?.message, ...remarks.map((remark) => remark.text)].map((text) => text && html`<p class="faint fine clamped" title=${text}><${Sentence} text=${text} /></p>`)}
     <//>
   `;
 }
@@ -79,7 +80,7 @@ function Advice({ model }) {
   const chapter = (title) => report?.chapters.find((each) => each.title === title)?.remarks ?? [];
   const advice = chapter("What to try next");
   const findings = [
-    report?.unstable || report?.out_of_memory ? chapter("Where trials die")[0] : null,
+    groupedByCause(model.trials).length ? chapter("Where trials die")[0] : null,
     chapter("What mattered")[0],
   ];
   return html`

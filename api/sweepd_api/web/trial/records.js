@@ -54,10 +54,15 @@ export const Attempts = ({ attempts, now }) => html`
 `;
 
 export function Files({ path, outputs: { weights, files } }) {
-  const all = [...(weights ? [["weights.pt", weights]] : []), ...Object.entries(files)];
+  const checkpoint = Object.entries(weights?.checkpoint ?? {}).map(([name, file]) => [
+    `sweepd-checkpoint/${name}`,
+    file,
+  ]);
+  const all = [...(weights ? [["weights.pt", weights]] : []), ...checkpoint, ...Object.entries(files)];
   return html`
     <${Card} title="Files">
       ${!all.length && html`<p class="faint">None. What it writes to <code>trial.dir</code> is kept, and so are the best trials’ weights.</p>`}
+      ${weights && html`<p class="faint fine"><${Sentence} text=${`The weights are from ${weights.moment}.`} /></p>`}
       <div class="files">
         ${all.slice(0, MOST_FILES).map(
           ([name, file]) => html`
