@@ -1,0 +1,466 @@
+"""Decides which of the printed values stand for the sweep's metric, and what may be wrong with that choice."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sweepd.scripts.printed import names
+from sweepd.scripts.printed.doubts import SEVERAL, UNCLEAR, Doubt, Unread, UnreadLines, quoted
+from sweepd.scripts.printed.fields import Field, is_stalled, is_wordy
+from sweepd.scripts.printed.lines import Line, Number, numbers_of
+from sweepd.scripts.printed.names import HELD_OUT, Fit, Wanted, meaning, terms
+from sweepd.scripts.printed.progress import Counters, Place, Progress
+from sweepd.scripts.printed.scanner import Scan
+from sweepd.scripts.printed.series import MOST_SHAPES, Basis, Key, Series, Value
+from sweepd.spec import Metric
+
+MOST_SERIES = 50
+
+_TRAINING_LOSSES = meaning("loss"), meaning("train loss")
+_STRAY = "it is unclear whether its number is the metric's value"
+_EXACT = Fit(False, False, 0, (), "")
+
+
+class Score(NamedTuple):
+    """The trial's value, by the text."""
+
+    value: float
+    line: str
+    moment: int
+    is_summary: bool  # from a closing line over the whole run, which outranks the running values
+
+
+class Candidates:
+    """Every value that may be the metric, and every mention of it that was not read."""
+
+    def __init__(self, metric: Metric, wanted: Wanted, progress: Progress) -> None:
+        self._metric, self._wanted, self._progress = metric, wanted, progress
+        self._series: dict[Key, Series] = {}
+        self._unread = UnreadLines(metric, wanted)
+        self._last_stall = 0
+        self._placeholder: tuple[Key, Value] | None = None
+        self._has_placeholders = False
+        self._skipped_nan: Value | None = None
+        self._batch_shapes: set[str] = set()
+        self._recurring: set[str] = set()  # shapes of summaries that more training came after
+        self._restored: Value | None = None
+        self._strays: dict[str, Value] = {}
+        self._nan_loss: Value | None = None  # the line of the last training loss, if that was not finite
+        self._last_place = Place()
+
+    def hear_pattern(self, blank: Value, scan: Scan, found: dict[str, Number | None]) -> None:
+        name = self._metric.name
+        if number := found.get(name):
+            is_untrained = blank.place.step == 0 and not self._progress.has_epochs
+            self._of(Key(_EXACT, Basis.EVALUATION)).add(
+                dataclasses.replace(blank, number=number, is_untrained=is_untrained)
+            )
+        elif name in found:
+            self._unread.add(blank, "what the pattern takes from it is no number", [])
+        elif not self._series:
+            self._unread.note_unmatched(blank, scan)
+
+    def hear(self, blank: Value, scan: Scan, fields: list[Field], *, is_past: bool, is_preamble: bool) -> list[Field]:
+        """`blank` says where the line is. Returns the fields that were taken as running values."""
+        self._note(blank, scan, fields, is_preamble=is_preamble)
+        fitting = [(fit, field) for field in fields if (fit := self._fit(field))][:MOST_SERIES]
+        plain = {fit for fit, field in fitting if not self._qualifiers(field) - {"new"}}
+        taken: dict[Key, Field] = {}
+        for fit, field in fitting:
+            qualifiers, value = self._qualifiers(field), self._value(blank, scan, field)
+            is_recalled = is_past and not qualifiers & names.RESTORED
+            key = Key(fit, Basis.BEST if is_recalled else self._basis(fit, value, scan, field))
+            if field.is_unclear:
+                numbers = [it for it in numbers_of(scan.text[: field.end]) if it.start >= field.number.start]
+                if not self._is_known(numbers[-2:]):
+                    self._unread.add(blank, SEVERAL, numbers[::-1])
+            elif fit in plain and qualifiers & names.MEAN and not scan.counters.inner:
+                continue  # a moving average beside the value itself
+            elif key in taken and key.basis != Basis.BEST and not (qualifiers & names.MEAN or field.is_change):
+                if not field.number.agrees_with(taken[key].number):
+                    self._unread.add(blank, SEVERAL, [field.number])
+            else:
+                second = None if value.is_mean or key.basis == Basis.BEST else field.second
+                if second and not self._is_known([second]):
+                    self._unread.add(blank, SEVERAL, [second])
+                if field.number.has_decimal_comma:
+                    self._unread.add(blank, "its number has a comma", [field.number])
+                taken[key] = field
+                self._add(key, value, scan, field)
+        leader = self._leader() if taken else None
+        return [field for key, field in taken.items() if key == leader and not self._qualifiers(field) & names.BEST]
+
+    def _note(self, blank: Value, scan: Scan, fields: list[Field], *, is_preamble: bool) -> None:
+        """What the line says that is no value of the metric, but may bear on a doubt."""
+        self._last_place = blank.place
+        if is_stalled(scan.text):
+            self._last_stall = blank.serial
+        if scan.unread is not None and not self._is_known(scan.unread):
+            why = UNCLEAR if scan.unread else "the metric's value is no number"
+            self._unread.add(blank, why, scan.unread, is_preamble=is_preamble or scan.is_settings)
+        if not self._series:
+            self._unread.note_near_misses(blank, scan)
+        if self._progress.run:
+            self._unread.note_mean(blank, scan)
+        for field in fields:
+            if field.label.meaning in _TRAINING_LOSSES:
+                self._nan_loss = None if math.isfinite(field.number.value) else blank
+
+    def _fit(self, field: Field) -> Fit | None:
+        label, said = field.label, field.label.meaning
+        if not said.split and self._wanted.split in HELD_OUT and said.qualifiers & names.OVER_RUNS:  # `CV loss`
+            label = label._replace(meaning=said._replace(split=self._wanted.split))
+        return self._wanted.fit(label)
+
+    def _qualifiers(self, field: Field) -> frozenset[str]:
+        return field.label.meaning.qualifiers - self._wanted.qualifiers
+
+    def _value(self, blank: Value, scan: Scan, field: Field) -> Value:
+        counters, qualifiers = scan.counters, self._qualifiers(field)
+        has_mean = field.second is not None and counters.inner is not None  # `70.1 (71.5)`: the batch, and all so far
+        is_first = self._leader() is None or bool(counters.fold) or "initial" in qualifiers
+        is_at_start = counters.step is not None and blank.place.step == 0 and not blank.place.epoch
+        words = [
+            word for word in terms(scan.text[: field.number.start]) if word.isalpha() and word not in ("nan", "inf")
+        ]
+        is_untrained = is_at_start or (is_first and bool(qualifiers & names.INITIAL))
+        is_summary = field.has_spread or bool(qualifiers & (names.MEAN | names.FINAL))
+        return dataclasses.replace(
+            blank,
+            number=field.second if has_mean and field.second else field.number,
+            shape=" ".join([*words[-12:], "fold" * bool(counters.fold), "epoch" * bool(counters.epoch)]),
+            has_epoch=counters.epoch is not None,
+            is_change=field.is_change or {"new", "best"} <= qualifiers,
+            is_mean=has_mean or counters.is_keras or field.has_spread or bool(qualifiers & names.MEAN),
+            is_untrained=is_untrained,
+            is_wordy=not (counters.has_any or counters.fold) and (field.is_wordy or is_wordy(scan.text, scan.fields)),
+            is_closing=is_summary and not (counters.has_any or counters.fold or is_untrained),
+        )
+
+    def _basis(self, fit: Fit, value: Value, scan: Scan, field: Field) -> Basis:
+        counters, qualifiers, progress = scan.counters, self._qualifiers(field), self._progress
+        is_restored = qualifiers & names.RESTORED and self._leader() is not None
+        if qualifiers & names.BEST and not (value.is_change or is_restored or self._is_over_runs(field)):
+            return Basis.BEST
+        if qualifiers & names.RESTORED and not is_restored:  # what an earlier run had reached
+            return Basis.BEST
+        if "batch" in qualifiers or value.shape in self._batch_shapes:
+            return Basis.BATCH
+        count = counters.inner
+        if count is None or value.is_change or (counters.is_bar and progress.is_bar_over_epochs):
+            return Basis.EVALUATION
+        is_step = not counters.batch and progress.counts_training_steps(counters)
+        if field.label.meaning.split not in HELD_OUT:
+            is_global = is_step and not progress.has_epochs and not progress.run
+            return Basis.EVALUATION if is_global else Basis.BATCH
+        if is_step or counters.is_keras:
+            return Basis.EVALUATION
+        if counters.is_evaluating and counters.is_bar:
+            return Basis.BATCH
+        batches = self._series.get(Key(fit, Basis.BATCH))
+        said = [it.label for it in scan.fields]
+        is_beside_training = any(
+            it.name == "v_num" or it.meaning.split == "train" or it.meaning == meaning("loss") for it in said
+        )
+        if is_beside_training or (count.is_complete and batches is None and (counters.epoch or not counters.is_bar)):
+            return Basis.EVALUATION
+        is_in_loop = counters.is_bar or counters.is_evaluating or counters.is_batch_named or counters.epoch
+        return Basis.BATCH if is_in_loop else Basis.EVALUATION
+
+    def _is_over_runs(self, field: Field) -> bool:
+        qualifiers = self._qualifiers(field)
+        return field.has_spread or bool(qualifiers & (names.MEAN | names.OVER_RUNS))
+
+    def _add(self, key: Key, value: Value, scan: Scan, field: Field) -> None:
+        counters, qualifiers = scan.counters, self._qualifiers(field)
+        if key.basis == Basis.BEST:
+            if value.is_finite:
+                self._of(key).add(value)
+            return
+        if key.basis == Basis.BATCH:
+            self._of(key).add_batch(value)
+            if self._wanted.is_training_loss and self._of(key).has_nan_batches():
+                self._of(key).end_pass()
+            return
+        if value.is_closing and self._add_closing(key, value, is_sure=bool(qualifiers & names.FINAL)):
+            return
+        if self._is_placeholder(key, value, scan):
+            return
+        series = self._of(key)
+        if self._sums_up_steps(series, value, counters, field):
+            series = self._demote(key)
+        if qualifiers & names.RESTORED and series.last and not value.number.agrees_with(series.last.number):
+            self._restored = value
+            if self._is_known([value.number]):  # it recalls the checkpoint's score, and has not measured it again
+                return
+        elif self._is_stray(series, value, scan):
+            return
+        if series.closing:
+            series = self._reopen(key, value)
+            if value.shape in self._batch_shapes:
+                self._of(key._replace(basis=Basis.BATCH)).add_batch(value)
+                return
+        series.add(value)
+
+    @staticmethod
+    def _sums_up_steps(series: Series, value: Value, counters: Counters, field: Field) -> bool:
+        """Whether this is the first epoch's summary, and shows that the values so far were its batches."""
+        first, last = series.first, series.last
+        if not (first and last and first.count and last.count and counters.epoch) or counters.inner or last.is_bar:
+            return False
+        if field.label.meaning.split not in HELD_OUT:
+            return last.place.epoch is None
+        is_one_epoch = first.place.epoch == value.place.epoch and series.count > 1
+        is_within = series.lowest < value.number.value < series.highest
+        return is_one_epoch and is_within and not value.number.agrees_with(last.number)
+
+    def _is_stray(self, series: Series, value: Value, scan: Scan) -> bool:
+        """A line of a new form, with no counter, may recall an earlier value or speak of something else."""
+        if not series.last or value.shape in series.shapes or scan.counters.has_any or value.is_change:
+            return False
+        words = terms(scan.text)
+        if value.number.agrees_with(series.last.number) or not (value.is_wordy or "best" in words):
+            return False
+        if self._is_known([value.number]):
+            return True
+        if not value.is_wordy or not (value.is_finite or {"batch", "skipping", "skipped"}.intersection(words)):
+            return False
+        if value.is_finite and (earlier := self._strays.pop(value.shape, None)):  # it is a regular line after all
+            self._unread.withdraw(earlier)
+            series.add(earlier)
+            return False
+        if len(self._strays) < MOST_SHAPES:
+            self._strays[value.shape] = value
+        self._unread.add(value, _STRAY, [value.number])
+        return True
+
+    def _add_closing(self, key: Key, value: Value, *, is_sure: bool) -> bool:
+        """A line such as `Mean val_loss: 0.7` closes the run, unless it turns out to be printed again and again."""
+        exact = key._replace(fit=key.fit._replace(is_inferred=False))
+        series = self._of(exact if exact in self._series else key)
+        if value.shape in self._recurring:
+            return True
+        if value.shape in series.shapes or not (is_sure or series.count):
+            return False
+        if earlier := [it for it in series.closing if it.shape == value.shape]:
+            if earlier[0].number.text != value.number.text:
+                series.closing.clear()
+                series.add(earlier[0])
+                series.add(value)
+            return True
+        series.closing = [*series.closing[-3:], value]
+        return True
+
+    def _reopen(self, key: Key, value: Value) -> Series:
+        """More values have come, so the summary was of one fold, or of one epoch's batches."""
+        series = self._series[key]
+        summary, series.closing = series.closing[-1], []
+        first, last = series.first, series.last
+        is_one_pass = first and last and series.count > 1 and first.place[:2] == last.place[:2]
+        if last and value.number.agrees_with(summary.number) and value.shape not in series.shapes:
+            series.closing = [summary]
+        elif is_one_pass and summary.is_mean and value.place.run == summary.place.run:
+            series = self._demote(key)
+            series.add(summary)
+        elif not last:
+            series.add(summary)
+        elif len(self._recurring) < MOST_SHAPES:
+            self._recurring.add(summary.shape)
+        return series
+
+    def _demote(self, key: Key) -> Series:
+        """The values so far were batches, and so are later ones from lines of those forms."""
+        series = self._series[key._replace(basis=Basis.BATCH)] = self._series.pop(key)
+        if len(self._batch_shapes) < MOST_SHAPES:
+            self._batch_shapes.update(series.shapes)
+        return self._of(key)
+
+    def _is_placeholder(self, key: Key, value: Value, scan: Scan) -> bool:
+        """Until its first evaluation, a script may show NaN, infinity or zero beside a healthy training loss."""
+        if value.is_finite and (value.number.value or self._metric.goal == "maximize"):
+            if self._placeholder and math.isnan(self._placeholder[1].number.value) and not self._placeholder[1].is_bar:
+                self._skipped_nan = self._placeholder[1]
+            self._has_placeholders |= self._placeholder is not None
+            self._placeholder = None
+            return False
+        losses = [it.number.value for it in scan.fields if it.label.meaning in _TRAINING_LOSSES]
+        is_preset = value.is_bar and not math.isnan(value.number.value)
+        is_healthy = key.fit.split in HELD_OUT and all(map(math.isfinite, losses)) and bool(losses or is_preset)
+        if is_healthy and (not self._of(key).count or (self._has_placeholders and not value.is_bar)):
+            self._placeholder = key, value
+            return True
+        return False
+
+    def _of(self, key: Key) -> Series:
+        if key not in self._series and len(self._series) >= MOST_SERIES:
+            del self._series[max(self._series, key=lambda it: it.rank)]
+        return self._series.get(key) or self._series.setdefault(key, Series(self._metric))
+
+    def _leader(self) -> Key | None:
+        keys = (key for key, it in self._series.items() if it.outcome or it.batches or it.closing)
+        return min(keys, key=lambda key: key.rank, default=None)
+
+    def take(self) -> Iterator[Value]:
+        """The values that can be sent on. A lesser series waits until better ones have had two chances to show."""
+        if key := self._leader():
+            series = self._series[key]
+            is_sure = key.basis == Basis.EVALUATION and not key.fit.is_distant
+            is_dead = series.non_finite is not None and self._wanted.is_training_loss and not key.fit.is_distant
+            is_all_there_is = series.count >= 2 and key.basis != Basis.BEST and not any(self._rivals(key))
+            if is_sure or is_dead or (is_all_there_is and (not series.has_samples or self._wanted.is_training_loss)):
+                yield from series.take_unsent()
+
+    def finish(self) -> Iterator[Value]:
+        if self._placeholder and not self._of(self._placeholder[0]).count:
+            self._of(self._placeholder[0]).add(self._placeholder[1])
+        elif self._placeholder and not self._placeholder[1].is_finite:
+            self._skipped_nan = self._placeholder[1]
+        for series in self._series.values():
+            is_only_pass = not (series.count or self._progress.has_epochs)
+            if is_only_pass and series.batches and series.batches[0].place.in_steps:
+                series.end_only_pass()
+            series.end_pass()
+            if series.closing and not series.count:
+                series.add(series.closing[-1])
+        if key := self._leader():
+            series = self._series[key]
+            unsent = list(series.take_unsent())
+            yield from unsent[-1:] if key.basis == Basis.BEST else unsent
+
+    def _rivals(self, leader: Key) -> Iterator[Value]:
+        """The last value of each other series that has as good a claim to the metric's name."""
+        own = self._series[leader]
+        for key, series in self._series.items():
+            if key == leader or key.basis != Basis.EVALUATION or not (other := series.last) or not series.first:
+                continue
+            if not own.last or other.number.agrees_with(own.last.number):
+                continue
+            fit, is_after = key.fit, series.first.serial > own.last.serial
+            if leader.fit.is_distant:
+                is_rival = len(fit.extras) == len(leader.fit.extras)
+            elif self._wanted.split or fit.extras:
+                is_closing_variant = fit.extras and fit.split == leader.fit.split and series.count == 1 < own.count
+                is_rival = is_after and bool(not fit.is_distant or is_closing_variant)
+            else:
+                sums_up_batches = leader.basis == Basis.BATCH and own.has_samples and fit.split == "train"
+                is_rival = fit.is_inferred or not fit.is_distant or sums_up_batches
+            if is_rival:
+                yield other
+
+    def _chosen(self) -> tuple[Value, bool] | None:
+        if not (key := self._leader()):
+            return None
+        series = self._series[key]
+        if series.closing and not series.non_finite:
+            means = [it for it in series.closing if it.is_mean]
+            return (means or series.closing)[-1], True
+        outcome = series.last if key.basis == Basis.BEST else series.outcome
+        if outcome is None:
+            return None
+        return self._better_told(key, outcome) or outcome, outcome.is_closing and series.count == 1
+
+    def _better_told(self, key: Key, value: Value) -> Value | None:
+        """The best value by the script's own account, if it was at an epoch that it did not print."""
+        told = self._series.get(key._replace(basis=Basis.BEST))
+        if (
+            self._metric.summary != "best"
+            or not (told and told.last and value.is_finite)
+            or told.last.number.is_integer
+        ):
+            return None
+        return (
+            told.last if told.is_better(told.last, value) and not told.last.number.agrees_with(value.number) else None
+        )
+
+    def score(self) -> Score | None:
+        if not (chosen := self._chosen()):
+            return None
+        value, is_summary = chosen
+        return Score(value.number.value if value.is_finite else math.nan, quoted(value.line), value.moment, is_summary)
+
+    def _is_known(self, numbers: list[Number]) -> bool:
+        """Whether they only repeat values that were read."""
+        known = [
+            it
+            for series in self._series.values()
+            for it in (*series.recent, *([series.best.number] if series.best else []))
+        ]
+        return bool(numbers) and all(any(map(number.agrees_with, known)) for number in numbers[:9])
+
+    def doubts(self) -> Iterator[Doubt]:
+        key, chosen = self._leader(), self._chosen()
+        if key is None or chosen is None:
+            unread = [*self._unread] or [*filter(None, [self._unread.nearest])]
+            yield from (it.as_doubt(touches_score=True) for it in unread)
+            if self._metric.pattern and not unread:
+                yield Doubt("", "the pattern matches no line", None, True)
+            return
+        series, (value, is_summary) = self._series[key], chosen
+        for line, why, number in self._weaknesses(key, value, is_summary):
+            yield Unread(line, 0, why, [number] if number else []).as_doubt(touches_score=True)
+        latest = value if is_summary else series.last or value
+        for it in self._unread:
+            others = (dataclasses.replace(value, number=number) for number in it.numbers)
+            is_better = any(not other.is_finite or series.is_better(other, value) for other in others)
+            could_be_best = self._metric.summary == "best" and is_better and not (is_summary or it.is_preamble)
+            touches = it.serial >= latest.serial or could_be_best
+            if touches or not (it.is_preamble or self._is_known(it.numbers)):
+                yield it.as_doubt(touches_score=touches and value.is_finite)
+
+    def _weaknesses(self, key: Key, value: Value, is_summary: bool) -> Iterator[tuple[Line, str, Number | None]]:
+        """The reasons to doubt the chosen value, each with the line and the number that a pattern could take."""
+        series, wants_best = self._series[key], self._metric.summary == "best"
+        first, last = series.first or value, series.last or value
+        has_folds = first.place.run != last.place.run
+        if not value.is_finite:
+            if last.is_finite and not is_summary:
+                yield value.line, "the metric is not finite here, though it is later", None
+            return
+        for rival in self._rivals(key) if not is_summary or key.fit.is_distant else ():
+            yield rival.line, "its value may be the metric, and so may another line's", rival.number
+        if is_summary:
+            for other in series.closing:
+                if not other.number.agrees_with(value.number) and (other.is_mean or not value.is_mean):
+                    yield other.line, "two closing lines give different values", other.number
+            if value.is_mean and not has_folds and first.place.epoch != last.place.epoch:
+                yield value.line, "it is a mean, though there seem to be no folds", value.number
+            elif (
+                wants_best
+                and not has_folds
+                and series.best
+                and value.number.agrees_with(last.number)
+                and not value.number.agrees_with(series.best.number)
+            ):
+                yield series.best.line, "its value is better than the final one, which was taken", series.best.number
+            return
+        if has_folds and (key.basis != Basis.BATCH or self._progress.has_epochs):
+            mean = self._unread.last_mean
+            why = "the training starts again, as with folds, and no closing line gives the metric's mean"
+            yield (mean.line, why, mean.numbers[0]) if mean and mean.serial > last.serial else (last.line, why, None)
+        if self._skipped_nan:
+            yield self._skipped_nan.line, "its NaN was taken to mean that there was no evaluation", None
+        if self._nan_loss and self._nan_loss.serial > last.serial:
+            yield self._nan_loss.line, "the training loss was not finite after the metric's last value", None
+        if value.is_wordy and series.shapes[value.shape] == 1 < series.count and not value.is_change:
+            yield value.line, _STRAY, None
+        if value.is_untrained:
+            yield value.line, "the only value is from before the training", None
+        elif wants_best and series.untrained and series.is_better(series.untrained, value):
+            yield series.untrained.line, "the best value is from before the training, and was left out", None
+        if series.clash and (series.clashes > 1 or series.clash.place.epoch == first.place.epoch == last.place.epoch):
+            yield series.clash.line, "the metric has several values at one point of the training", series.clash.number
+        if key.basis == Basis.BATCH:
+            is_other_loop = first.count and last.count and first.count.total != last.count.total
+            is_beaten = wants_best and series.best_batch is not None and series.is_better(series.best_batch, value)
+            if is_other_loop or (series.has_samples and (is_beaten or not self._wanted.is_training_loss)):
+                yield value.line, "its value may be that of one batch", value.number
+        if wants_best:
+            if series.best and self._better_told(key, series.best) and not value.has_epoch:
+                yield value.line, "its best value was taken, though no other line shows it", value.number
+        elif key.basis == Basis.BEST and series.count > 1:
+            yield last.line, "it gives only the best value, and `summary` is `last`", last.number
+        elif last.is_change and (self._last_stall > last.serial or self._last_place[:2] != last.place[:2]):
+            yield last.line, "the metric is printed only when it improves, and `summary` is `last`", last.number
+        elif (restored := self._restored) and restored.serial >= last.serial:
+            yield restored.line, "it restores an earlier checkpoint, and `summary` is `last`", restored.number

@@ -1,0 +1,288 @@
+"""Finds the counters in a line, and follows them to tell how much training is done."""
+
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sweepd.scripts.printed.lines import HIDDEN, hide
+from sweepd.scripts.printed.names import HELD_OUT, terms
+
+_N = r"\d{1,3}(?:,\d{3}){1,4}(?![\d.])|\d{1,15}"
+_OF = rf"(?P<count>{_N})\ {{0,9}}/\ {{0,9}}(?P<total>{_N})"
+_TIMING = r"(?:\ +\[[^,\]]*(?:,[^,\]=]*)?)?"  # tqdm's `[00:01<00:02, 3it/s`
+_BARS = [
+    re.compile(pattern, re.VERBOSE)
+    for pattern in (
+        rf"(?:\d{{1,3}}%\|[^|]{{0,300}}\|\ *(?:{_OF}|\S*)|(?<![\d.])(?P<alone>\d{{1,15}})it){_TIMING}",
+        rf"(?:\d{{1,3}}%\ +)?(?<![━╸╺─])[━╸╺─]{{5,300}}\ +(?:\d{{1,3}}%\ +)?{_OF}(?:\ +[\d.]+(?:it/s|s/it|s)\b)*",
+        rf"(?<![\d/,])(?<!poch\ ){_OF}\ +(?P<keras>\[[=>.]+\]|━+|-(?=\ +\d+m?s\b))",
+    )
+]
+_KINDS = {
+    "epoch": r"epoch|epo|ep|episode|round",
+    "step": r"step|iter|iteration|itr|it|update",
+    "global_step": r"global[_\ ]step|num_updates|(?:total[_\ ]|num[_\ ])?timesteps?|total[_\ ]steps",
+    "batch": r"(?:mini-?)?batch(?:_idx)?",
+    "fold": r"fold|seed|run|split|repeat|repetition|trial",
+}
+_COUNTER = re.compile(
+    rf"""(?<![\w/-])(?:train(?:er)?/|time/)?(?:{"|".join(f"(?P<{kind}>{words})" for kind, words in _KINDS.items())})
+    (?P<split>\(\w+\))?[\ ':=\#|_]{{0,40}}(?P<open>[\[(]\ {{0,9}})?(?P<count>{_N})(?P<fraction>\.\d+)?(?!\.?\w|%)
+    (?:\ {{0,9}}(?:/|of|out\ of)\ {{0,9}}(?P<total>{_N})(?!\.?\d))?(?(open)\ *[\])]?)""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_AFTER = re.compile(r"(?<=after )(?P<count>\d{1,15}) (?:(?P<epoch>epoch)|step|iteration|update)s?\b", re.IGNORECASE)
+_BRACKETED = re.compile(
+    rf"[\[(]\ {{0,9}}{_OF}(?:\ *\(\ *\d+%\))?\ *[\])]|^\ *(?P<bare>\d{{1,9}}/\d{{1,9}})(?![\w./])", re.VERBOSE
+)
+# Boosting rounds, `[10]`; the tutorials' `[1, 2000]`; and `Train: 3 [`.
+_LEADING = re.compile(r" *(?:\[(\d{1,9})(?:, *(\d{1,9}))?\](?!:)|(?i:train): *(\d{1,9})(?= +\[))")
+_NOT_NOW = re.compile(r"(?i)\b(?:best|from|until|every|per|start|max|num|warmup|next|since|to|in the|last) +\Z")
+
+
+class Count(NamedTuple):
+    value: float
+    total: float | None = None
+    start: int = 0  # where in the line
+    is_amount: bool = False  # `epoch 2.5` is what has been done, and `epoch 2` what is being done
+
+    @property
+    def is_complete(self) -> bool:
+        return self.total is not None and self.value >= self.total
+
+
+@dataclass
+class Counters:
+    epoch: Count | None = None
+    step: Count | None = None
+    batch: Count | None = None  # also a bar's count, and one with no name
+    fold: Count | None = None
+    is_step_global: bool = False
+    is_batch_named: bool = False
+    is_bar: bool = False
+    is_keras: bool = False  # whose bar shows means
+    is_evaluating: bool = False  # the line is headed by a held-out split, so its count may be of that loop
+
+    @property
+    def inner(self) -> Count | None:
+        return self.batch or self.step
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self.epoch or self.inner)
+
+
+def counters_in(text: str) -> tuple[Counters, str]:
+    """Also gives the text with them hidden."""
+    found, original = Counters(), text
+    if bar := next(filter(None, (pattern.search(text) for pattern in _BARS)), None):
+        text, found.is_bar, found.is_keras = hide(text, *bar.span()), True, "keras" in bar.re.groupindex
+        alone = bar.groupdict().get("alone")
+        found.batch = _count(bar) if bar["count"] else Count(float(alone), None, bar.start()) if alone else None
+    if (leading := _LEADING.match(text)) and "epoch" not in text.lower():
+        found.epoch = Count(float(leading[1] or leading[3]))
+        found.batch = Count(float(leading[2])) if leading[2] else found.batch
+        text = hide(text, *leading.span(3 if leading[3] else 0))
+    for match in _COUNTER.finditer(text):
+        before = text[max(match.start() - 12, 0) : match.start()]
+        kind = next(kind for kind in _KINDS if match[kind])
+        if match["fraction"] and (kind != "epoch" or re.search(r"[a-zA-Z] \Z", before)):  # `loss this epoch: 0.3`
+            continue
+        text = hide(hide(text, match.start(), match.end(kind)), max(match.end("split"), match.end(kind)), match.end())
+        found.is_evaluating |= not HELD_OUT.isdisjoint(terms(match["split"] or ""))
+        found.is_step_global |= kind == "global_step"
+        found.is_batch_named |= kind == "batch"
+        slot = kind.removeprefix("global_")
+        if not _NOT_NOW.search(before) and (getattr(found, slot) is None or kind == "global_step"):
+            setattr(found, slot, _count(match))
+    if not found.has_any and (after := _AFTER.search(text)):
+        setattr(found, "epoch" if after["epoch"] else "step", Count(float(after["count"]), None, after.start(), True))
+    if not found.fold and (lettered := re.search(r"[Ff]old ([A-Z])\b", text)):
+        found.fold = Count(ord(lettered[1]))
+    text = _take_unnamed(found, text)
+    if count := found.inner:
+        heading = terms(re.split(r"(?i)loss|acc", original[: count.start])[0])
+        found.is_evaluating |= not HELD_OUT.isdisjoint(heading) and "train" not in heading[-1:]
+        if bar and not found.epoch and {"epoch", "epochs", "episodes"} & {*heading[-2:]} and not found.is_evaluating:
+            found.epoch, found.batch = count._replace(is_amount=True), None
+    return found, text
+
+
+def _take_unnamed(found: Counters, text: str) -> str:
+    """`[64/600]` counts batches, and `[3/25][64/600]` epochs too. After a decimal, it is how a share was reached."""
+    counts = []
+    for match in _BRACKETED.finditer(text):
+        before = text[max(match.start() - 30, 0) : match.start()]
+        if match["bare"]:
+            value, total = map(float, match["bare"].split("/"))
+            counts.append(Count(value, total, match.start("bare")))
+        elif not re.search(r"(?i)(?:acc\w*|correct)[ :=]*(?:[\d.]+ ?%? *)?\Z", before):
+            counts.append(_count(match))
+        elif not re.search(r"\d", before[-4:]):
+            continue
+        text = hide(text, *match.span())
+    if counts and not found.epoch and (len(counts) > 1 or found.inner):
+        found.epoch = counts.pop(0)
+    found.batch = found.batch or next(iter(counts), None)
+    return text
+
+
+def _count(match: re.Match[str]) -> Count:
+    fraction = match.groupdict().get("fraction") or ""
+    total = float(match["total"].replace(",", "")) if match["total"] else None
+    return Count(float(match["count"].replace(",", "") + fraction), total or None, match.start(), bool(fraction))
+
+
+class Extent(NamedTuple):
+    position: float
+    length: float | None
+
+
+class Place(NamedTuple):
+    """Where in the training a line was printed."""
+
+    run: int = 0  # goes up with each fold or restart
+    epoch: float | None = None
+    step: int | None = None
+    in_epochs: Extent | None = None
+    in_steps: Extent | None = None
+
+
+class _Axis:
+    """One counter, added up over its restarts."""
+
+    def __init__(self) -> None:
+        self.count: Count | None = None
+        self.first: float | None = None
+        self.total: float | None = None
+        self.done = self.earlier = 0.0
+
+    def is_restart(self, count: Count) -> bool:
+        return self.count is not None and self.count.value > count.value <= max(self.first or 0, 1)
+
+    def is_past(self, count: Count) -> bool:
+        return self.count is not None and count.value < self.count.value and not self.is_restart(count)
+
+    def restart(self) -> None:
+        self.count, self.earlier, self.done = None, self.earlier + self.done, 0
+
+    def move(self, count: Count, done: float) -> None:
+        self.first = count.value if self.first is None else self.first
+        self.count, self.done, self.total = count, max(done, self.done), count.total or self.total
+
+    def extent(self, folds: float) -> Extent | None:
+        if self.first is None:
+            return None
+        position, length = self.earlier + self.done, (self.total or 0) * folds
+        return Extent(position, length if 0 < length >= position else None)
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.run = 0
+        self.has_global_step: bool | None = None  # or does it start again with each epoch?
+        self.is_bar_over_epochs = False
+        self._epochs, self._steps = _Axis(), _Axis()
+        self._fold: Count | None = None
+        self._folds = 1.0
+        self._has_named_step = False
+        self._epoch_of_step: Count | None = None
+        self._bar: tuple[Count, Count | None] | None = None  # its last count, and the epoch on its line
+
+    @property
+    def has_epochs(self) -> bool:
+        return self._epochs.first is not None
+
+    def is_past(self, counters: Counters, *, speaks_of_best: bool) -> bool:
+        """Whether the line looks back, as `epoch 3 had val_loss 0.2` does after epoch 9."""
+        if self._is_new_fold(counters) or counters.is_bar or not counters.epoch:
+            return False
+        return self._epochs.is_past(counters.epoch) or (speaks_of_best and self._epochs.is_restart(counters.epoch))
+
+    def counts_training_steps(self, counters: Counters) -> bool:
+        """In `[eval] step 500/2000` it does, if the training has that total too."""
+        step = counters.step
+        return step is not None and (not counters.is_evaluating or step.total in (None, self._steps.total))
+
+    def advance(self, counters: Counters, *, has_measure: bool, has_metric: bool, is_heading: bool) -> None:
+        """A line with no measure may be prose or a setting, so it can only lead to the next epoch."""
+        if self._is_new_fold(counters):
+            self.run += 1
+            self._epochs.restart()
+            self._steps.restart()
+        if counters.fold:
+            self._fold, self._folds = counters.fold, counters.fold.total or self._folds
+        if epoch := counters.epoch:
+            now = self._epochs.count.value if self._epochs.count else 0
+            is_sure = has_measure or epoch.total is not None or (is_heading and self.has_epochs)
+            if is_sure or now <= epoch.value <= now + 1:
+                self._advance_epoch(epoch, counters, has_measure)
+        if counters.step and has_measure and self.counts_training_steps(counters):
+            self._has_named_step = True
+            self._advance_step(counters.step, counters)
+        elif counters.batch and has_metric and not (self.has_epochs or self._has_named_step or counters.is_evaluating):
+            self._advance_step(self._as_drawn(counters.batch) if counters.is_bar else counters.batch, counters)
+        if counters.is_bar and (count := counters.batch or counters.epoch) and not counters.is_evaluating:
+            self._bar = count, counters.epoch
+
+    def place(self, counters: Counters) -> Place:
+        epoch, step = self._epochs.count, self._steps.count
+        is_global = self._has_named_step and (self.has_global_step or not self.has_epochs)
+        return Place(
+            self.run,
+            epoch.value if epoch else None,
+            int(step.value) if step and counters.step and is_global else None,
+            self._epochs.extent(self._folds),
+            self._steps.extent(self._folds),
+        )
+
+    def _is_new_fold(self, counters: Counters) -> bool:
+        return bool(counters.fold and self._fold and counters.fold.value != self._fold.value)
+
+    def _as_drawn(self, count: Count) -> Count:
+        """A bar that is drawn again at the same count tells of the turn that it has not yet counted."""
+        is_again = self._bar is not None and self._bar[0][:2] == count[:2] and not count.is_complete
+        return count._replace(value=count.value + is_again)
+
+    def _advance_epoch(self, epoch: Count, counters: Counters, has_measure: bool) -> None:
+        axis, inner = self._epochs, counters.inner
+        if counters.is_bar and not inner and epoch.is_amount:  # the bar counts epochs
+            if axis.count and not axis.count.is_amount:  # and so do the lines beside it, more exactly
+                axis.total = epoch.total
+                return
+            if axis.count and axis.count.value - 1 <= epoch.value < axis.count.value:
+                return
+            epoch = self._as_drawn(epoch) if has_measure else epoch
+        elif axis.count and axis.count.is_amount and axis.count.value == 0 and not epoch.is_amount and not axis.earlier:
+            axis.first = None
+        if axis.is_restart(epoch):
+            self.run += 1
+            axis.restart()
+        elif axis.is_past(epoch):
+            return
+        if counters.is_bar and inner and self._bar and self._bar[1] and self._bar[1].value < epoch.value:
+            keeps_pace = 0 <= inner.value - self._bar[0].value <= 1 and abs(inner.value - epoch.value) <= 1
+            self.is_bar_over_epochs = keeps_pace and inner.value > 0 and not self._bar[0].is_complete
+        done = epoch.value + (not epoch.is_amount and 0 in (axis.first, epoch.value))
+        if inner and inner.total and counters.is_bar and self.is_bar_over_epochs:
+            epoch = epoch._replace(total=inner.total)
+        elif inner and inner.total and not (epoch.is_amount or counters.is_evaluating or self.has_global_step):
+            done += min(inner.value / inner.total, 1) - 1
+        axis.move(epoch, done)
+
+    def _advance_step(self, step: Count, counters: Counters) -> None:
+        axis, epoch, before = self._steps, self._epochs.count, self._epoch_of_step
+        if counters.is_step_global:
+            self.has_global_step = True
+        elif self.has_global_step is None and axis.count and epoch and before and epoch.value > before.value:
+            self.has_global_step = step.value > axis.count.value
+        self._epoch_of_step = epoch
+        if axis.is_restart(step) and not counters.is_evaluating:
+            self.run += self._has_named_step and not self.has_epochs and not self._epochs.earlier
+            axis.restart()
+        axis.move(step, step.value)
+
+
+def is_heading(text: str, counters: Counters) -> bool:
+    """Whether the line does little but name its epoch, as `Starting epoch 3` does."""
+    return counters.epoch is not None and len(terms(text[: counters.epoch.start].replace(HIDDEN, " "))) <= 1

@@ -1,0 +1,296 @@
+"""Takes each line apart, in the light of the headings and table headers above it."""
+
+import re
+from collections import deque
+from itertools import takewhile
+from typing import NamedTuple
+
+from sweepd.scripts.printed.fields import Context, Field, FieldParser, unaccounted, without_amounts
+from sweepd.scripts.printed.lines import HIDDEN, Line, Number, numbers_of, squeezed, without_opaque
+from sweepd.scripts.printed.names import MEASURES, Label, Wanted, meaning, terms
+from sweepd.scripts.printed.progress import Counters, counters_in
+
+MOST_COLUMNS = 60
+
+_DELIMITED = [re.compile(cell) for cell in (r"[^|]+", r"[^,;]+|(?<=[,;])(?=[,;])", r"\S+(?: \S+)*", r"\S+")]
+_BLANK = re.compile(rf"(?i)[-+*?{HIDDEN}]*|n/?a|none|no.log|true|false|yes|no")
+_PAIR = re.compile(r"[^\W\d]'? *[:=] *\S")  # a line that names its own numbers is no row
+_WHOLE = {"all", "total"}  # the row of every class
+_SETTINGS = re.compile(
+    r"""\w(?:Config|Arguments|Args)\s?[({] | Namespace\( | [a-z]Warning: | warnings\.warn
+    | ^\W*(?i:(?:\w+\ )?(?:args|arguments|config|configuration|cfg|options|opts?|settings|hparams|hyper-?parameters))
+      \W*(?:[:={]|\Z)""",
+    re.VERBOSE,
+)
+
+
+class Scan(NamedTuple):
+    text: str  # with everything hidden but its names and values
+    counters: Counters
+    fields: list[Field]
+    unread: list[Number] | None = None  # what a mention of the metric may stand for, if no field accounts for it
+    is_settings: bool = False
+
+
+class Scanner:
+    def __init__(self, wanted: Wanted) -> None:
+        self._wanted = wanted
+        self._tables = Tables(wanted)
+        self._heading = Context()
+        self._under_heading: set[str] = set()  # the names that it has been applied to
+        self._loop = Context()  # of the last line that counted batches, which `* Acc@1 70` sums up
+        self._settings_indent: int | None = None
+        self._traceback_indent: int | None = None
+        self._is_after_frame = False
+
+    def scan(self, line: Line) -> Scan:
+        body = line.body()
+        indent = self._indent(line, body)
+        if self._is_traceback(body, indent):
+            return Scan("", Counters(), [])
+        is_within = self._settings_indent is not None and indent > self._settings_indent
+        counters, text = counters_in(without_opaque(squeezed(body)))
+        text = without_amounts(text)
+        is_settings = bool(_SETTINGS.search(body))
+        if not is_within or counters.is_bar:
+            self._settings_indent = indent if is_settings and not numbers_of(body) else None
+        is_settings |= self._settings_indent is not None and not (counters.epoch and len(numbers_of(body)) > 1)
+        return self._scan(body, text, counters)._replace(is_settings=is_settings)
+
+    def _is_traceback(self, body: str, indent: int) -> bool:
+        """Its source lines and the exception's own line are no output of the training."""
+        if "traceback (most recent" in squeezed(body).lower():
+            self._traceback_indent = indent
+        elif self._traceback_indent is None:
+            return False
+        is_source, self._is_after_frame = self._is_after_frame, bool(re.search(r"(?i)file +'.*', +line +\d", body))
+        if not (is_source or self._is_after_frame or indent > self._traceback_indent or "recent" in body.lower()):
+            self._traceback_indent = None
+        return True
+
+    @staticmethod
+    def _indent(line: Line, body: str) -> int:
+        """After the logger's prefix, if there is one."""
+        start = len(body) - len(body.lstrip())
+        return start - len(line.raw[:start].rstrip())
+
+    def _scan(self, body: str, text: str, counters: Counters) -> Scan:
+        numbers = numbers_of(text)
+        if not numbers and "best" in self._heading.qualifiers and not terms(text):  # the best one's epoch
+            return Scan(text, Counters(), [])
+        if not numbers:
+            self._hear_words(body, text, counters)
+            return Scan(text, counters, [], unaccounted(self._wanted, text, [], "", has_counter=counters.has_any))
+        context = self._loop if text.lstrip().startswith("* ") and not self._heading.split else self._heading
+        if counters.has_any and not (context.qualifiers & {"best"} and not self._under_heading):
+            context = self._heading = Context()
+        if row := self._tables.row(body, text, numbers, counters, context):
+            unread = [it for it in reversed(numbers) if not it.is_integer] if row.is_unread else None
+            return Scan(text, counters, row.fields, unread)
+        parser = FieldParser(self._wanted, text, context, has_counter=counters.has_any)
+        fields = parser.parse(numbers)
+        own = {field.label.name for field in fields if field.label.meaning.is_measure}
+        if own & self._under_heading and context is self._heading and context != Context():
+            context = self._heading = Context()
+            parser = FieldParser(self._wanted, text, context, has_counter=counters.has_any)
+            fields = parser.parse(numbers)
+        if (
+            not (fields or "|" in text)
+            or counters.has_any
+            or parser.context.split != context.split
+            or len(self._under_heading) > 100
+        ):
+            self._heading, self._under_heading = Context(), set()
+        self._under_heading |= own if self._heading != Context() else set()
+        if counters.inner:
+            self._loop = Context(parser.context.split, "line", variant=parser.context.variant)
+        return Scan(
+            text,
+            counters,
+            fields,
+            unaccounted(self._wanted, text, fields, parser.context.split, has_counter=counters.has_any),
+        )
+
+    def _hear_words(self, body: str, text: str, counters: Counters) -> None:
+        """A line with no number may head a table, or say which split the next lines are of."""
+        words = terms(text.replace(HIDDEN, " "))
+        if words:
+            self._tables.hear_words(body)
+        if words or counters.has_any:
+            is_title = (len(words) <= 5 or text.rstrip().endswith(":")) and not counters.is_bar
+            is_title &= not {"loaded", "saving", "saved", "new", "found"}.intersection(words) or text.rstrip().endswith(
+                ":"
+            )
+            heading = Context().after(text) if is_title and len({"train", "val", "test"} & {*words}) < 2 else Context()
+            if not re.search(r":\s*\Z|\A\W*best|results?|metrics|summary|[-=*#]{3}", text, re.IGNORECASE):
+                heading = heading._replace(qualifiers=heading.qualifiers & {"before", "sanity", "initial", "final"})
+            self._heading = heading._replace(split_from="heading") if heading != Context() else heading
+            self._under_heading = set()
+
+
+class _Cell(NamedTuple):
+    text: str
+    start: int
+    end: int
+
+
+def _cells(text: str, delimited: re.Pattern[str]) -> list[_Cell]:
+    start = len(text) - len(text.lstrip())
+    found = delimited.finditer(text.rstrip(), start)
+    return [_Cell(it[0].strip(), it.start() + len(it[0]) - len(it[0].lstrip()), it.end()) for it in found]
+
+
+def _joined(words: list[_Cell]) -> list[_Cell]:
+    """With single spaces, `Epoch Train Loss Val Acc (%)` still has three columns."""
+    cells: list[_Cell] = []
+    for word in words:
+        before = meaning(cells[-1].text) if cells else None
+        if before and ((not before.core and (before.split or before.qualifiers - {"time"})) or word.text[0] in "(%"):
+            cells[-1] = _Cell(f"{cells[-1].text} {word.text}", cells[-1].start, word.end)
+        else:
+            cells.append(word)
+    return cells
+
+
+def _without_bar(text: str) -> str:
+    return re.sub(r":? {0,9}\d+%(?:\|[^|]{0,300}\| *\d+/| {1,9}[━╸╺─]).*", "", text)
+
+
+def _shared_start(header: str, row: str) -> int:
+    """Where a prefix ends that both have, whatever logger wrote it."""
+    pairs = zip(*(re.sub(r"\d", "0", it[:200]) for it in (header, row)), strict=False)
+    shared = "".join(first for first, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    return prefix.end() if (prefix := re.match(r".*\w(?:[\])>:]+| +[-|])(?= |\Z)", shared)) else 0
+
+
+def _placed(field: Field, body: str) -> Field:
+    start = len(squeezed(body[: field.start]))
+    end = start + len(squeezed(body[field.start : field.end]))
+    return field._replace(number=field.number._replace(start=start, end=end), start=start, end=end)
+
+
+class Row(NamedTuple):
+    fields: list[Field]
+    is_unread: bool = False  # it is numbers under a header that names the metric, and they do not fit its columns
+
+
+class Tables:
+    """Names the numbers in a row by the header above it."""
+
+    def __init__(self, wanted: Wanted) -> None:
+        self._wanted = wanted
+        self._headers: deque[str] = deque(maxlen=3)  # the latest first; YOLO takes turns between two
+        self._is_under_header = self._is_under_row = False
+
+    def hear_words(self, text: str) -> None:
+        """A line with no number, which may be a header."""
+        self._is_under_row = False
+        text = _without_bar(text)
+        if re.search(r"\w=|\.[a-z]+\Z", text):  # a setting, or a file's name
+            return
+        words = {*terms(text)}
+        is_telling = words & MEASURES or self._wanted.nouns <= words or {"train", "val"} <= words or "mean" in words
+        if is_telling and len(text.split()) <= 2 * MOST_COLUMNS and not words & {"the", "to", "is", "for", "with"}:
+            if text in self._headers:
+                self._headers.remove(text)
+            self._headers.appendleft(text)
+            self._is_under_header = True
+
+    def row(self, body: str, text: str, numbers: list[Number], counters: Counters, context: Context) -> Row | None:
+        """`text` is `body` with its counters hidden. Those in the row's columns are added to `counters`."""
+        is_first, self._is_under_header = self._is_under_header, False
+        is_next, self._is_under_row = is_first or self._is_under_row, False
+        if not self._headers or (not is_next and all(it.is_integer for it in numbers)):
+            return None
+        body = re.sub(r"(?<=No) (?=log)", "_", _without_bar(body))
+        for age, header in enumerate(self._headers):
+            start = _shared_start(header, body)
+            if _PAIR.search(body, start):
+                continue
+            for columns, cells in self._layouts(" " * start + header[start:], " " * start + body[start:]):
+                is_fresh = is_first and not age
+                if (len(columns) > 1 or is_fresh) and (fields := self._fields(columns, cells, counters, context)):
+                    if self._wanted.is_mentioned_in(text) and not any(self._wanted.fit(it.label) for it in fields):
+                        return None  # the line names the metric itself, and only happens to have as many words
+                    self._is_under_row = True
+                    return Row([_placed(field, body) for field in fields])
+        if _PAIR.search(body, _shared_start(self._headers[0], body)):
+            return None
+        is_numeric = any(not it.is_integer for it in numbers) and len(
+            re.findall(r"[^\W\d]{3,}", text[: numbers[:2][-1].start])
+        ) <= (len(numbers) > 2)
+        is_named = self._wanted.is_mentioned_in(self._headers[0], context.split)
+        return Row([], is_unread=True) if is_numeric and is_named and (is_first or len(numbers) > 1) else None
+
+    def _layouts(self, header: str, body: str) -> list[tuple[list[_Cell], list[_Cell]]]:
+        """The ways in which the two may be cut into as many cells."""
+        bars, commas, wide, narrow = _DELIMITED
+        if delimited := bars if "|" in header else commas if re.search("[,;]", header) else None:
+            pairs = [(_cells(header, delimited), _cells(body, delimited))]
+            return [(columns, cells) for columns, cells in pairs if len(columns) == len(cells)]
+        words, spaced = _cells(header, narrow), _cells(header, wide)
+        rows = _cells(body, narrow), _cells(body, wide)
+        headers = [_joined(words), spaced] if len(spaced) > 1 or len(words) < 4 else [_joined(words)]
+        layouts = [(columns, cells) for columns in headers for cells in rows if len(columns) == len(cells)]
+        for columns in headers:
+            for cells in rows:
+                if (
+                    len(cells) == len(columns) + 1 > 2 and cells[0].end <= columns[0].start
+                ):  # a first column with no name
+                    layouts.append(([_Cell("", 0, 0), *columns], cells))
+        for columns in headers:  # a remark may follow the last column
+            remark = rows[0][len(columns) :]
+            if len(columns) > 1 and remark and not numbers_of(remark[0].text):
+                layouts.append((columns, rows[0][: len(columns)]))
+        under = [
+            [it for it in spaced if it.start < cell.end and cell.start < it.end] for cell in rows[0][:MOST_COLUMNS]
+        ]
+        if 2 < len(under) < len(spaced) and all(len(it) == 1 for it in under):  # some cells are empty
+            layouts.append(([it[0] for it in under], rows[0]))
+        return layouts
+
+    def _fields(self, columns: list[_Cell], cells: list[_Cell], counters: Counters, context: Context) -> list[Field]:
+        values: list[tuple[str, Number, bool]] = []
+        counted, title = Counters(), list[str]()
+        for column, cell in zip(columns, cells, strict=True):
+            numbers = numbers_of(cell.text)
+            named, _ = counters_in(f"{column.text} {cell.text}")
+            if numbers and numbers[0].start == 0 and (named.has_any or named.fold):
+                for kind in ("epoch", "step", "fold"):
+                    setattr(counted, kind, getattr(named, kind) or getattr(counted, kind))
+            elif numbers and numbers[0].start == 0 and column.text:
+                has_spread = len(numbers) == 2 and bool(re.search(r"±|\+/?-", cell.text))
+                if numbers[0].unit in ("", "%") and (
+                    numbers[0].end == len(cell.text) or has_spread or cell.text[-1] == "*"
+                ):
+                    values.append((column.text, numbers[0]._replace(start=cell.start, end=cell.end), has_spread))
+                elif self._wanted.is_named_by(column.text) or (cell is cells[0] and "/" in cell.text):
+                    return []
+            elif cell.text.isdigit():  # an index, unless it is the class in scikit-learn's report
+                title += [f"class{cell.text}"] * (columns[-1].text == "support")
+            elif not _BLANK.fullmatch(cell.text):
+                if meaning(column.text).is_measure or (values and len(columns) < 3):
+                    return []
+                title += [] if values or cell.text.lower() in _WHOLE else [cell.text]
+        fields = [self._field(" ".join(title), *value, context) for value in values]
+        if not any(it.label.meaning.is_measure or self._wanted.fit(it.label) for it in fields):
+            return []
+        self._count(counters, counted)
+        return fields
+
+    @staticmethod
+    def _count(counters: Counters, counted: Counters) -> None:
+        counters.epoch, counters.step = counted.epoch or counters.epoch, counted.step
+        counters.fold = counted.fold or counters.fold
+        counters.batch = counters.batch if counters.is_bar and counted.epoch else None
+
+    def _field(self, title: str, column: str, number: Number, has_spread: bool, context: Context) -> Field:
+        column = re.sub(r"\A\w+\((?=\w+\Z)", "", column)  # YOLO's `Box(P`
+        said, split_from = meaning(f"{title} {column}"), "name"
+        if not said.split and context.split:
+            said, split_from = said._replace(split=context.split), "heading"
+        name = "_".join(re.findall(r"[\w@./-]+", f"{title} {column}".lower()))
+        label = Label(
+            name, said._replace(qualifiers=said.qualifiers | context.qualifiers), frozenset(terms(title)), split_from
+        )
+        return Field(label, number, number.start, number.end, has_spread=has_spread)
