@@ -95,7 +95,7 @@ for epoch, loss in enumerate([0.5, 0.1, 0.6, 0.7, 0.8, 0.9], 1):
         ("best", "", "torch.save(model.state_dict(), 'm.pt')", 0.1, 6, "where `val_loss` was 0.9"),
         ("last", "epoch <= 2 and torch.save(best, 'm.pt')", "", 0.9, 2, "add `summary: best`"),
         ("last", "", "model.load_state_dict(best); print('val_loss 0.1')", 0.1, 2, "the script restored"),
-        ("last", "", "model.load_state_dict(best); torch.save(best, 'm.pt')", 0.9, 2, "cannot tell"),
+        ("last", "", "model.load_state_dict(best); torch.save(best, 'm.pt')", 0.9, 2, "Other weights were loaded"),
     ],
 )
 def test_best_says_which_moment_a_scripts_weights_are_from(site, tmp_path, summary, each, after, value, weight, said):

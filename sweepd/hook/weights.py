@@ -77,11 +77,7 @@ class WeightsKeeper:
 
     def note_restored(self, metric: str) -> None:
         if not self._keeps_best:
-            self._note(
-                "restored_weights",
-                f"Other weights were loaded after its last `{metric}`, and it is still ranked by that. If they are "
-                "its best ones, rank by those: add `summary: best` to `metric`.",
-            )
+            self._note(*restored_note(metric))
 
     def _kept_value(self) -> float | None:
         """From the disk, since an earlier attempt or another process may have kept it."""
@@ -124,6 +120,13 @@ class WeightsKeeper:
         except Exception as error:
             shutil.rmtree(folder, ignore_errors=True)
             self._note("checkpoint_not_kept", f"Only its weights are kept, with no checkpoint: {_explain(error)}.")
+
+
+def restored_note(metric: str) -> tuple[str, str]:
+    return "restored_weights", (
+        f"Other weights were loaded after its last `{metric}`, and it is still ranked by that. If they are its best "
+        "ones, rank by those: add `summary: best` to `metric`."
+    )
 
 
 def plain_state_dict(model: Any) -> dict[str, Any]:

@@ -202,7 +202,9 @@ def _likely_metric(program: Program) -> str:
             names[:0] = [_text_of(key, "val") for key in keys if isinstance(key, ast.Constant | ast.JoinedStr)]
             names[:0] = [keyword.arg for keyword in call.keywords if keyword.arg]
         if re.search(r"print|info|write|log|set_description", ast.unparse(call.func)[-20:]):
-            reader, text = PrintedMetrics(Metric()), " ".join(_text_of(argument, "0.5") for argument in call.args)
+            parts = [_text_of(argument, "0.5") for argument in call.args]
+            is_template = parts and re.search(r"%[-+0-9.]*[dfegs]", parts[0])  # a logger fills it in with the rest
+            reader, text = PrintedMetrics(Metric()), parts[0] if is_template else " ".join(parts)
             readings = [*reader.read(_FIELDS.sub("0.5", text) + "\n"), *reader.finish()]
             names += [name for reading in readings for name in reading.metrics]
 

@@ -17,6 +17,7 @@ import psutil
 from sweepd.errors import InputError, TrialStopped
 from sweepd.findings import DOUBTFUL_SCORE, Findings
 from sweepd.hook import channel
+from sweepd.hook.weights import restored_note
 from sweepd.protocol import Outcome
 from sweepd.scripts.hooking import Frame, Frames, hooked
 from sweepd.spec.from_wandb import RUNTIME
@@ -112,6 +113,8 @@ class Script:
         outcome = outcome_of_script(status, self._output.recent, self._task, self._memory, has_metric=value is not None)
         if outcome.state != "completed" or value is None:
             return outcome
+        if self.sources.weights.ends_restored(value):
+            self._reporter.note(*restored_note(self._reporter.rules.metric.name))
         with contextlib.suppress(OSError):
             self.sources.weights.keep(value, self._task.weights)
         is_cut_short = bool(_EARLY_STOP.search(self._output.recent[-2_000:]))

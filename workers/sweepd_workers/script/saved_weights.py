@@ -63,6 +63,13 @@ class SavedWeights:
             wanted = {moment, *(each.moment for each in self._copies)}
             self._scores = {key: score for key, score in self._scores.items() if key in wanted}
 
+    def ends_restored(self, value: float) -> bool:
+        """Whether it loaded weights after its last score, which was not its best."""
+        last = self._copies[-1].moment if self._copies else None
+        was_loaded = any(each.moment == last and each.file_name is None for each in self._copies)
+        was_beaten = any(self._metric.cost(each.value) < self._metric.cost(value) for each in self._scores.values())
+        return was_loaded and was_beaten and last not in self._scores
+
     def keep(self, value: float, folder: Path) -> None:
         """Fills `folder` as a `WeightsKeeper` would, unless a framework's has done so."""
         earners = [each for each in self._copies if self._scores.get(each.moment, (None,))[0] == value]

@@ -329,7 +329,8 @@ def _notes_on(doubts: list[Doubt]) -> list[Note]:
         stake = "Its value may be misread" if doubt.touches_score else "A line may be misread"
         fix = as_yaml({"pattern": doubt.pattern}, inline=True).strip().strip("{}") if doubt.pattern else None
         advice = f"To be sure, add to `metric`: {fix}" if fix else "To be sure, give `metric` a `pattern`."
-        message = f'{stake}, since {doubt.why}: "{shortened(doubt.line.strip(), 300)}". {advice}'
+        quote = f': "{shortened(doubt.line.strip(), 300)}"' if doubt.line else ""
+        message = f"{stake}, since {doubt.why}{quote}. {advice}"
         notes[kind] = Note(kind=kind, message=message, evidence={"line": doubt.line, "pattern": doubt.pattern})
     return list(notes.values())
 
