@@ -11,6 +11,7 @@ from playing import Clock
 from support import notes_of, sweep_of, write_sweep
 from sweepd.hook.weights import plain_state_dict
 from sweepd.protocol import Weights
+from sweepd.spec import Metric
 from sweepd.trial.progress import Progress
 from sweepd_api import sweeps
 from sweepd_api.display import curves
@@ -120,9 +121,9 @@ def test_the_confirmed_winner_still_has_its_weights(store, files):
 
 
 def positions(*reports):
-    progress = Progress()
+    progress = Progress(Metric())
     return [
-        progress.advance(has_metric=has_metric, epoch=epoch, step=step, is_untrained=step == 0)
+        progress.advance(1.0 if has_metric else None, epoch=epoch, step=step, is_untrained=step == 0)
         for has_metric, epoch, step in reports
     ]
 

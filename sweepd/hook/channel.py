@@ -25,6 +25,7 @@ MAIN, CHILD, BYSTANDER = 0, 1, 2  # roles; a bystander is a loader's worker, or 
 # `moment` counts the changes to the weights, so a score and a file with the same count belong together.
 NO_OPTIMIZER, UNTRAINED = 0, 1
 moment = NO_OPTIMIZER
+spoke_at = NO_OPTIMIZER  # the last moment that may have had a score
 
 settings: dict[str, Any] = {}
 
@@ -94,6 +95,8 @@ def _frame_writes_of(raw: Any) -> None:
 
 
 def _frame(kind: int, payload: bytes) -> bytes:
+    global spoke_at
+    spoke_at = moment
     return b"%b%d %d %d %d %d\n%b" % (MARK, kind, os.getpid(), role(), moment, len(payload), payload)
 
 

@@ -6,7 +6,6 @@ The hook adds these, which only watch. `sweepd.integrations` builds on them, and
 from __future__ import annotations
 
 import contextlib
-import importlib
 import io
 import json
 import math
@@ -16,7 +15,7 @@ import sys
 from . import channel, pytorch
 from .names import gist
 from .patching import guarded, wrap
-from .weights import WeightsKeeper, fingerprint
+from .weights import Snapshot, WeightsKeeper, fingerprint
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,6 +48,19 @@ class Sink:
         pass
 
 
+class _Scores:
+    """What the weights have scored. A script may evaluate with another trainer, so the process has one of these."""
+
+    def __init__(self) -> None:
+        self.by_weights: dict[str, tuple[float, bool]] = {}  # by fingerprint: the value, and whether it was in training
+        self.last = ""
+        self.position = self.step = 0
+        self.has_trained = False
+
+
+_scores = _Scores()
+
+
 class _Reporting:
     """The name of `reports_to_sweepd` is how the hook knows a callback from another copy of this package."""
 
@@ -56,25 +68,52 @@ class _Reporting:
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
+        self._is_training = False
 
-    def _report(self, values: Mapping[str, Any], position: int, step: int, saving: tuple[Any, Writer] | None) -> None:
-        """`saving` is the model and what writes its checkpoint, where its weights can be kept."""
+    def _start(self, length: float) -> None:
+        if _scores.last and not _scores.has_trained and self._sink.keeper:
+            self._sink.keeper.clear()  # of the untrained model
+        _scores.by_weights, _scores.last, _scores.position, _scores.step = {}, "", 0, 0
+        self._is_training = _scores.has_trained = True
+        self._sink.start(length)
+
+    def _report(self, values: Mapping[str, Any], model: Any, checkpoint: Writer | None, *, step: int = 0) -> None:
+        """With no `checkpoint`, this process keeps no weights. `step` is theirs, if they are from an earlier one."""
         numbers = {str(name): float(value) for name, value in values.items() if _is_number(value)}
         name = self._name_of_metric(numbers)
         if name:
-            numbers[self._sink.metric] = numbers.pop(name)
-        if name and saving and self._sink.keeper and (position or not self._sink.length):
-            self._sink.keeper.offer(numbers[self._sink.metric], f"step {step:,}", [saving[0]], saving[1])
+            value = numbers.pop(name)
+            if not self._is_news(value, repr(fingerprint([model]))):
+                name = None
+        if name:
+            numbers[self._sink.metric] = value
+            if checkpoint and self._sink.keeper and (_scores.position or not self._is_training):
+                self._sink.keeper.offer(value, f"step {step or _scores.step:,}", [model], checkpoint)
+            if not self._is_training:
+                self._finish(model, checkpoint)
         if numbers:
-            self._sink.report(numbers, position, step)
+            self._sink.report(numbers, _scores.position, _scores.step)
+
+    def _is_news(self, value: float, weights: str) -> bool:
+        """After the training, weights that score otherwise than they did are being scored on other data."""
+        first, was_in_training = _scores.by_weights.setdefault(weights, (value, self._is_training))
+        if not self._is_training and not math.isclose(value, first, rel_tol=1e-3) and math.isfinite(first):
+            self._sink.note(
+                "evaluated_again" if was_in_training else "doubtful_score",
+                f"Weights that had a `{self._sink.metric}` of {first:.4g} were evaluated again, and gave {value:.4g}. "
+                "That is taken to be on other data, and does not count; to record it, give it a name of its own.",
+            )
+            return False
+        is_repeat, _scores.last = weights == _scores.last and not self._is_training, weights
+        return not is_repeat
 
     def _name_of_metric(self, values: Mapping[str, Any]) -> str | None:
         metric = self._sink.metric
         return metric if metric in values else next((name for name in values if gist(name) == gist(metric)), None)
 
-    def _finish(self, saving: tuple[Any, Writer] | None) -> None:
-        if saving and self._sink.keeper:
-            self._sink.keeper.finish([saving[0]], saving[1])
+    def _finish(self, model: Any, checkpoint: Writer | None) -> None:
+        if checkpoint and self._sink.keeper:
+            self._sink.keeper.finish([model], checkpoint)
 
 
 class LightningReporting(_Reporting):
@@ -83,31 +122,46 @@ class LightningReporting(_Reporting):
     def __init__(self, sink: Sink) -> None:
         super().__init__(sink)
         self._reported: dict[str, Any] = {}
-        self._position = self._epoch = 0
-        self._scored: list[Any] | None = None  # the weights' fingerprint when the metric was last reported
-        self._scored_at = -1
+        self._epoch = 0
+        self._validated: Any = None  # a copy of the module as it is validated
+        self._may_swap = True  # a callback may validate other weights than it trains, such as their moving average
+        self._ended_with: list[Any] | None = None
+
+    @property
+    def position(self) -> int:
+        return _scores.position
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         epochs, steps = trainer.max_epochs or 0, trainer.max_steps or 0
         by_epochs = epochs * trainer.num_training_batches if epochs > 0 else math.inf
         by_steps = steps * trainer.accumulate_grad_batches if steps > 0 else math.inf
         self._reported = dict(trainer.callback_metrics)
-        self._sink.start(min(by_epochs, by_steps))
+        self._start(min(by_epochs, by_steps))
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int, *_: Any) -> None:
         self._epoch = trainer.current_epoch
         position = (self._epoch and self._epoch * trainer.num_training_batches) + index + 1
-        self._position = int(position if math.isfinite(position) else trainer.fit_loop.total_batch_idx + 1)
+        _scores.position = int(position if math.isfinite(position) else trainer.fit_loop.total_batch_idx + 1)
+        _scores.step = trainer.global_step
         self._sink.obey_stop()
         loss: Any = outputs.get("loss") if isinstance(outputs, dict) else outputs
         logs_its_own = self._sink.metric == "loss" and "loss" in trainer.callback_metrics
-        if self._position % (trainer.log_every_n_steps or 50) == 0 and _is_number(loss) and not logs_its_own:
+        if self.position % (trainer.log_every_n_steps or 50) == 0 and _is_number(loss) and not logs_its_own:
             scale = trainer.accumulate_grad_batches if module.automatic_optimization else 1  # Lightning divided it
-            self._report({"loss": loss.detach() * scale}, self._position, trainer.global_step, None)
+            self._report({"loss": loss.detach() * scale}, module, None)
+
+    def on_validation_batch_start(self, trainer: Any, module: Any, batch: Any, index: int, *_: Any, **__: Any) -> None:
+        if index == 0 and self._sink.keeper and self._checkpoint(trainer) and not trainer.sanity_checking:
+            self._validated = Snapshot(module, has_weights=self._may_swap)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
+        validated, self._validated = self._validated, None
+        self._may_swap = validated.differs_from(module) if validated else self._may_swap
+        if validated and self._may_swap and not validated.has_weights:
+            message = "Other weights were validated than trained, as with a moving average, and only the latter"
+            self._sink.note("weights_moment", f"{message} could be kept at step {_scores.step:,}.")
         if not trainer.sanity_checking:
-            self.report_news(trainer, module)
+            self.report_news(trainer, validated if validated and self._may_swap and validated.has_weights else module)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         """The module's `on_train_epoch_end` comes after a callback's, so what that logs is read only here."""
@@ -115,39 +169,39 @@ class LightningReporting(_Reporting):
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self.report_news(trainer, module)
-        self._finish(self._saving(trainer, module))
+        self._finish(module, self._checkpoint(trainer))
+        self._is_training, self._ended_with = False, fingerprint([module])
 
     def on_test_end(self, trainer: Any, module: Any) -> None:
+        was_scored = any(in_training for _, in_training in _scores.by_weights.values())
+        if was_scored:  # as when `test_step` is `validation_step`; test data must not rank some trials
+            name = self._name_of_metric(trainer.callback_metrics) or ""
+            self._reported[name] = trainer.callback_metrics.get(name)
         self.report_news(trainer, module)
-        is_restored = self._scored_at == self._position and self._scored != fingerprint([module])
-        if is_restored and self._sink.keeper:
+        weights = fingerprint([module])
+        if was_scored and self._sink.keeper and weights != self._ended_with and repr(weights) != _scores.last:
             self._sink.keeper.note_restored(self._sink.metric)
 
-    def report_news(self, trainer: Any, module: Any) -> None:
+    def report_news(self, trainer: Any, model: Any) -> None:
         """`callback_metrics` keeps every metric until it is logged again, as another tensor."""
         news = {name: it for name, it in trainer.callback_metrics.items() if self._reported.get(name) is not it}
         self._reported.update(news)
-        is_fitting, name = trainer.state.fn == "fit", self._name_of_metric(news)
         if self._sink.metric != "loss":
             news.pop("loss", None)
-        if name and not is_fitting and self._scored == fingerprint([module]):
-            del news[name]  # the same weights again, perhaps on other data
-        elif name:
-            self._scored, self._scored_at = fingerprint([module]), self._position
-        if news and is_fitting:
+        if news and self._is_training:
             news["epoch"] = self._epoch
-        self._report(news, self._position, trainer.global_step, self._saving(trainer, module))
-        if name and not is_fitting:
-            self._finish(self._saving(trainer, module))
+        self._report(news, model, self._checkpoint(trainer))
 
-    def _saving(self, trainer: Any, module: Any) -> tuple[Any, Writer] | None:
+    def _checkpoint(self, trainer: Any) -> Writer | None:
         def write(folder: str) -> None:
-            # `save_checkpoint` would wait for the other ranks, which keep nothing.
-            checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=trainer.state.fn != "fit")
-            sys.modules["torch"].save(checkpoint, os.path.join(folder, "lightning.ckpt"))
+            # The other ranks keep nothing, so nothing here may wait for them, as `save_checkpoint` would.
+            is_alone = trainer.world_size == 1
+            if is_alone or not _overrides(trainer.lightning_module, "on_save_checkpoint"):
+                content = trainer._checkpoint_connector.dump_checkpoint(not (is_alone and trainer.state.fn == "fit"))
+                sys.modules["torch"].save(content, os.path.join(folder, "lightning.ckpt"))
 
         is_sharded = any(name in type(trainer.strategy).__name__ for name in ("FSDP", "DeepSpeed", "ModelParallel"))
-        return (module, write) if trainer.is_global_zero and not is_sharded else None
+        return write if trainer.is_global_zero and not is_sharded else None
 
 
 class TrainerReporting(_Reporting):
@@ -156,8 +210,6 @@ class TrainerReporting(_Reporting):
     def __init__(self, sink: Sink) -> None:
         super().__init__(sink)
         self._trainer: Any = None
-        self._is_training = False
-        self._scored: tuple[int, list[Any], float] | None = None  # the last score's step, fingerprint and value
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
         """A callback is not given its Trainer."""
@@ -167,72 +219,51 @@ class TrainerReporting(_Reporting):
         self._trainer = frame and frame.f_locals["self"]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._is_training = True
-        self._sink.start(state.max_steps)
+        self._start(state.max_steps)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, model: Any = None, **_: Any) -> None:
-        logs, step = self._renamed(logs or {}), state.global_step
-        name = self._name_of_metric(logs)
-        if name and self._scored and self._scored[:2] == (step, fingerprint([model])):
-            self._hear_repeat(logs[name], self._scored[2])
-            return
-        if name:
-            self._scored = step, fingerprint([model]), logs[name]
-        self._report(logs, step, step, self._saving(state, model))
-        if name and not self._is_training:
-            self._finish(self._saving(state, model))
+        _scores.position = _scores.step = max(state.global_step, _scores.step)
+        self._report(self._renamed(logs or {}), model, self._checkpoint(state))
 
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any = None, **named: Any) -> None:
         self.on_log(args, state, control, logs=metrics, model=named.get("model"))
 
     def on_train_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         """With `load_best_model_at_end` it ends with the weights of an earlier step, and so with their score."""
-        self._is_training, saving, last = False, self._saving(state, model), state.global_step
         best = args.load_best_model_at_end and state.best_model_checkpoint
-        step = int(best.rpartition("-")[2]) if best else last
-        for logs in (self._renamed(each) for each in state.log_history if each["step"] == step != last):
-            name = self._name_of_metric(logs)
-            if name:
-                self._scored = last, fingerprint([model]), logs[name]
-                if saving and self._sink.keeper:
-                    self._sink.keeper.offer(logs[name], f"step {step:,}", [model], saving[1])
-                self._report({key: logs[key] for key in logs.keys() - {"step", "epoch"}}, last, last, None)
-        self._finish(saving)
+        step = int(best.rpartition("-")[2]) if best else state.global_step
+        for logs in (self._renamed(each) for each in state.log_history if each["step"] == step != state.global_step):
+            if self._name_of_metric(logs):
+                metrics = {key: logs[key] for key in logs.keys() - {"step", "epoch"}}
+                self._report(metrics, model, self._checkpoint(state), step=step)
+        self._finish(model, self._checkpoint(state))
+        self._is_training = False
 
     def _renamed(self, logs: Mapping[str, Any]) -> Mapping[str, Any]:
         if "eval" in gist(self._sink.metric):
             return logs
         return {f"val_{name[5:]}" if name.startswith("eval_") else name: value for name, value in logs.items()}
 
-    def _hear_repeat(self, value: float, first: float) -> None:
-        if not math.isclose(value, first, rel_tol=1e-4):
-            self._sink.note(
-                "evaluated_again",
-                f"The same weights were evaluated again, and gave a `{self._sink.metric}` of {value:.4g}. That is "
-                f"taken to be on other data, so {first:.4g} stands; to record both, pass `metric_key_prefix`.",
-            )
-
-    def _saving(self, state: Any, model: Any) -> tuple[Any, Writer] | None:
-        trainer = self._trainer
-
+    def _checkpoint(self, state: Any) -> Writer | None:
         def write(folder: str) -> None:
             with contextlib.redirect_stderr(io.StringIO()):  # `save_pretrained` draws a progress bar
-                trainer._save(folder)
+                if self._trainer:
+                    self._trainer._save(folder)
 
-        is_sharded = any(getattr(trainer, name, False) for name in ("is_fsdp_enabled", "is_deepspeed_enabled"))
-        return (model, write if trainer else _write_nothing) if state.is_world_process_zero and not is_sharded else None
+        is_sharded = any(getattr(self._trainer, name, False) for name in ("is_fsdp_enabled", "is_deepspeed_enabled"))
+        return write if state.is_world_process_zero and not is_sharded else None
 
 
 def watch_lightning(connectors: Any) -> None:
     """The callback joins after the module's own, so that one of ours among those is seen."""
-    package = connectors.__name__.partition(".trainer")[0]
-    added: list[type] = []
 
     def add_callback(connector: Any) -> None:
         trainer, pytorch.copies_saves = connector.trainer, False
-        added[:] = added or [_watching(LightningReporting, importlib.import_module(package).Callback)]
         if not any(map(_is_ours, trainer.callbacks)):
-            trainer.callbacks = connector._reorder_callbacks([*trainer.callbacks, added[0]()])
+            base = sys.modules[connectors.__name__.partition(".trainer")[0]].Callback
+            trainer.callbacks = connector._reorder_callbacks(
+                [*trainer.callbacks, _watching(LightningReporting, base)()]
+            )
 
     wrap(connectors._CallbackConnector, "_attach_model_callbacks", after=add_callback)
 
@@ -264,8 +295,8 @@ def _watching(reporting: Any, base: type) -> Any:
     return type("SweepdCallback", (reporting, base), {**methods, "__init__": start, "__reduce__": lambda _: (base, ())})
 
 
-def _write_nothing(folder: str) -> None:
-    pass
+def _overrides(module: Any, method: str) -> bool:
+    return not getattr(module, method).__module__.startswith(("lightning.", "pytorch_lightning."))
 
 
 def _is_ours(callback: Any) -> bool:

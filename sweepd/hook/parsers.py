@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _LAUNCHERS = {"training_script_args", "user_args"}  # where torchrun, accelerate and deepspeed keep the script's words
 
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "": False}
+
 
 class Option:
     """What argparse's actions and click's options have in common."""
@@ -31,6 +33,7 @@ class Option:
         self.choices: list[Any] = []
         self.is_required = False
         self.is_standard = True  # a custom action may store anything anywhere
+        self.none_text = "None"
 
     @property
     def spelling(self) -> str:
@@ -39,6 +42,10 @@ class Option:
     @property
     def is_positional(self) -> bool:
         return not self.spellings[0].startswith("-")
+
+    @property
+    def is_boolean(self) -> bool:
+        return self.type is bool or (self.takes == "none" and isinstance(self.const, bool))
 
     def described(self) -> dict[str, Any]:
         known = {key: it for key, it in {"default": self.default, "choices": self.choices}.items() if _is_plain(it)}
@@ -58,6 +65,12 @@ def spell(flag: str, value: Any, options: list[Option]) -> tuple[list[str], Any]
     """The words that pass `value` to the option of that name, and what the parser should then have stored."""
     option = option_for(flag, options)
     assert option
+    if isinstance(value, str) and option.is_boolean:
+        value = _TRUTHS.get(value.lower(), value)
+        if isinstance(value, str):  # which the check will refuse
+            return [], value
+    if not option.is_standard:
+        return _for_custom_action(option, value), value
     if option.takes == "none":
         if isinstance(option.const, bool) and value is not None:
             is_negation = option.const is False and _name(flag) != option.name  # `no_bias: true`
@@ -71,10 +84,20 @@ def spell(flag: str, value: Any, options: list[Option]) -> tuple[list[str], Any]
     if isinstance(value, list) and option.takes == "many":
         return [option.spelling, *(_text(each, option) for each in value)] if value else [], value
     items = value if isinstance(value, list) and option.takes == "repeats" else [value]
-    texts = [_text(each, option) for each in items]
-    if option.spelling.startswith("--"):
-        return [f"{option.spelling}={text}" for text in texts], value
-    return [word for text in texts for word in (option.spelling, text)], value
+    return [word for each in items for word in _joined(option, _text(each, option))], value
+
+
+def _for_custom_action(option: Option, value: Any) -> list[str]:
+    """Only it knows what it stores, so no value is left out to be mended later."""
+    if option.takes == "none":
+        return [option.spelling] * bool(value)
+    if isinstance(value, list) and option.takes == "many":
+        return [option.spelling, *map(str, value)]
+    return _joined(option, option.none_text if value is None else _text(value, option))
+
+
+def _joined(option: Option, text: str) -> list[str]:
+    return [f"{option.spelling}={text}"] if option.spelling.startswith("--") else [option.spelling, text]
 
 
 def watch_argparse(argparse: Any) -> None:
@@ -143,9 +166,14 @@ class _Passing:
         found, changed = {}, {}
         for name, option, value in self._expected:
             found[name], arrived = option.spelling, stored.get(option.name, value)
-            if not option.is_standard or _is_same(arrived, value):
+            if _is_same(arrived, value):
                 continue
-            if _is_mendable(option, value):
+            if isinstance(value, str) and option.is_boolean:
+                return f"{option.spelling} takes true or false, and not the swept text {value!r}"
+            if not option.is_standard:
+                if isinstance(arrived, (int, float, str)) and (value is None or type(arrived) is type(value)):
+                    changed[name] = f"{option.spelling} turned {value!r} into {arrived!r}"
+            elif _is_mendable(option, value):
                 stored[option.name] = value
             elif type(arrived) is int and type(value) is float and arrived == int(value):
                 return f"{option.spelling} would turn the swept {value!r} into {arrived!r}"
@@ -185,6 +213,8 @@ def _from_argparse(action: Any) -> list[Option]:
     option.type, option.is_required = action.type, bool(action.required)
     option.choices = list(action.choices) if isinstance(action.choices, (list, tuple, dict)) else []
     option.is_standard = type(action).__module__ == "argparse"
+    if type(action).__module__.startswith("jsonargparse"):  # LightningCLI's, which reads YAML
+        option.none_text = "null"
     return [option]
 
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 LOOK_SECONDS = 0.05  # between looks for the worker's order to stop
 BEAT_SECONDS = 1
 LONGEST_HALT_SECONDS = 10
+MOST_SAMPLES, MOST_MOMENTS = 10_000, 100
 LOADS_APART = 5  # times what a copy took, for scripts that load at every step, as meta-learning does
 
 copies_saves = True  # a framework's callback turns this off, since it keeps the weights itself
@@ -26,17 +27,48 @@ copies_saves = True  # a framework's callback turns this off, since it keeps the
 class _Training:
     def __init__(self) -> None:
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.has_read_a_file = False  # since the last step
-        self.saves = self.optimizer_made_at = 0
+        self.optimizer_made_at = self.copies = 0
         self.next_look = self.next_beat = self.next_restore = 0.0
+        # Since the last step:
+        self.has_read_a_file = False
+        self.saved: dict[str, dict[str, Any]] = {}  # each file's state dicts
 
 
-_training = _Training()
+class _History:
+    """A few numbers of a few parameters, at each moment that may have had a score.
+
+    They date what a script saves, which may be a copy that it made of its best weights long before.
+    """
+
+    def __init__(self) -> None:
+        self._moments: dict[int, dict[str, list[int]]] = {}  # by parameter, and then by its numbers
+        self._shapes: dict[int, Any] = {}
+
+    def record(self) -> None:
+        for parameter in (each for optimizer in _training.optimizers for each in _probes_of(optimizer)):
+            seen = self._moments.setdefault(id(parameter), {})
+            moments = seen.setdefault(weights.sample_of(parameter), [])
+            moments[:] = [*moments[-MOST_MOMENTS:], channel.moment]
+            self._shapes[id(parameter)] = parameter.shape
+            if len(seen) > MOST_SAMPLES:
+                del seen[next(iter(seen))]
+
+    def date(self, states: list[dict[str, Any]]) -> list[int]:
+        """The moments at which the trained model had these weights. A moving average has none."""
+        self.record()
+        tensors, found = [each for state in states for each in state.values() if hasattr(each, "shape")], []
+        for key, seen in self._moments.items():
+            samples = {weights.sample_of(each) for each in tensors if each.shape == self._shapes[key]}
+            found += [{each for sample in samples & set(seen) for each in seen[sample]}]
+        return sorted(set.intersection(*filter(None, found))) if any(found) else []
+
+
+_training, _history = _Training(), _History()
 
 
 def watch_torch(torch: Any) -> None:
     wrap(torch.optim.Optimizer, "__init__", after=_hear_new_optimizer)
-    wrap(torch.nn.Module, "load_state_dict", after=_hear_restoring)
+    wrap(torch.nn.Module, "load_state_dict", before=_hear_restoring, after=_hear_restored)
     wrap(torch.serialization, "save", before=_hear_saving, after=_hear_saved)
     wrap(torch.serialization, "load", after=_hear_reading)
     torch.save, torch.load = torch.serialization.save, torch.serialization.load
@@ -95,11 +127,26 @@ def _hear_step() -> None:
     if now >= _training.next_look:
         _training.next_look = now + LOOK_SECONDS
         _halt_if_told(now + LONGEST_HALT_SECONDS)
-    channel.moment = max(channel.moment, channel.UNTRAINED) + 1
+    _end_moment()
     _training.has_read_a_file = False
     if now >= _training.next_beat:
         _training.next_beat = now + BEAT_SECONDS
         channel.send(stepping=True)
+
+
+def _end_moment() -> None:
+    if channel.spoke_at == channel.moment and _is_copying():
+        _history.record()
+    channel.moment = max(channel.moment, channel.UNTRAINED) + 1
+    _training.saved = {}
+
+
+def _probes_of(optimizer: Any) -> list[Any]:
+    found = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
+    found = found[:: len(found) // 2 + 1] + found[-1:]
+    if any(each.is_cuda for each in found) and sys.modules["torch"].cuda.is_current_stream_capturing():
+        return []
+    return [each for each in found if type(each).__name__ == "Parameter" and each.device.type in ("cpu", "cuda", "mps")]
 
 
 def _halt_if_told(deadline: float) -> None:
@@ -115,18 +162,26 @@ def _hear_reading(*_: object, **__: object) -> None:
     _training.has_read_a_file = True
 
 
-def _hear_restoring(model: Any, *_: object, **__: object) -> None:
+def _is_restoring(model: Any) -> bool:
     """Loading into a target network or a moving average is part of a step. Loading the best model is news."""
     if channel.moment <= channel.UNTRAINED:
-        return
+        return False
     groups = [group for optimizer in _training.optimizers for group in optimizer.param_groups]
     trained = {id(parameter) for group in groups for parameter in group["params"]}
-    if _training.has_read_a_file or any(id(parameter) in trained for parameter in model.parameters()):
-        channel.moment += 1
-        if _is_copying() and time.monotonic() >= _training.next_restore:
-            began = time.monotonic()
-            _copy(weights.plain_state_dict(model), None)
-            _training.next_restore = time.monotonic() + (time.monotonic() - began) * LOADS_APART
+    return _training.has_read_a_file or any(id(parameter) in trained for parameter in model.parameters())
+
+
+def _hear_restoring(model: Any, *_: object, **__: object) -> None:
+    if _is_restoring(model):
+        _end_moment()
+
+
+def _hear_restored(model: Any, *_: object, **__: object) -> None:
+    began = time.monotonic()
+    if _is_restoring(model) and _is_copying() and began >= _training.next_restore:
+        state = weights.plain_state_dict(model)
+        _copy(state, [], [*_history.date([state]), channel.moment])
+        _training.next_restore = time.monotonic() + (time.monotonic() - began) * LOADS_APART
 
 
 def _hear_saving(*_: object, **__: object) -> None:
@@ -134,26 +189,41 @@ def _hear_saving(*_: object, **__: object) -> None:
 
 
 def _hear_saved(obj: Any, f: Any, *_: object, **__: object) -> None:
-    """The script may overwrite or delete its file, so the weights in it are copied."""
     try:
         path = f if isinstance(f, (str, os.PathLike)) else getattr(f, "name", None)
         states = _state_dicts_in(obj) if isinstance(path, (str, os.PathLike)) and _is_copying() else {}
         if states:
-            _copy(next(iter(states.values())) if len(states) == 1 else states, os.path.basename(str(path)))
+            _copy_saved(os.path.basename(str(path)), states)
     finally:
         channel.send(saving=False)
+
+
+def _copy_saved(file_name: str, states: dict[str, dict[str, Any]]) -> None:
+    """The script may overwrite or delete its file. Files of different models, such as two halves, go together."""
+
+    def layout(states: dict[str, dict[str, Any]]) -> set[tuple[str, Any]]:
+        return {(key, getattr(each, "shape", None)) for state in states.values() for key, each in state.items()}
+
+    def alone(states: dict[str, Any]) -> Any:
+        return next(iter(states.values())) if len(states) == 1 else states
+
+    own = layout(states)
+    others = {name: each for name, each in _training.saved.items() if not (layout(each) <= own or own <= layout(each))}
+    files = _training.saved = {**others, file_name: states}
+    moments = _history.date([state for each in files.values() for state in each.values()])
+    _copy(alone({name: alone(each) for name, each in files.items()}), list(files), moments)
 
 
 def _is_copying() -> bool:
     return copies_saves and bool(channel.settings["max_size"]) and channel.role() != channel.BYSTANDER
 
 
-def _copy(states: Any, file_name: str | None) -> None:
+def _copy(states: Any, file_names: list[str], moments: list[int]) -> None:
     if weights.size_of(states) <= channel.settings["max_size"]:
-        _training.saves += 1
-        copy = f"weights-{os.getpid()}-{_training.saves}"
+        _training.copies += 1
+        copy = f"weights-{os.getpid()}-{_training.copies}"
         weights.write(states, os.path.join(channel.settings["folder"], copy), channel.settings["max_size"])
-        channel.send(copy=copy, file_name=file_name)
+        channel.send(copy=copy, file_names=file_names, moments=moments)
 
 
 def _state_dicts_in(saved: Any) -> dict[str, dict[str, Any]]:

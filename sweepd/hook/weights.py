@@ -22,14 +22,10 @@ WEIGHTS, ABOUT, CHECKPOINT = "weights.pt", "about.json", "checkpoint"
 SHARE_SPENT = 0.02
 FREE_SECONDS = 0.05
 GUESSED_BYTES_PER_SECOND = 500e6
+LARGEST_SNAPSHOT = 2e9  # bytes of host memory
 
 # The classes that put a prefix on the keys of the model inside them.
-_WRAPPERS = {
-    "OptimizedModule": "_orig_mod",
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "AveragedModel": "module",
-}
+_WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
 
 
 class WeightsKeeper:
@@ -70,6 +66,10 @@ class WeightsKeeper:
         else:
             self._save(None, "the end of training", models, checkpoint)
         self._is_saved = True
+
+    def clear(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._latest, self._is_saved = None, False
 
     def have_changed(self, models: Sequence[Any]) -> bool:
         """Since the last report."""
@@ -122,6 +122,25 @@ class WeightsKeeper:
             self._note("checkpoint_not_kept", f"Only its weights are kept, with no checkpoint: {_explain(error)}.")
 
 
+class Snapshot:
+    """A model as it stood for a moment, which the keeper takes in its place. A large one's weights are not copied."""
+
+    def __init__(self, model: Any, *, has_weights: bool) -> None:
+        self.fingerprint = fingerprint([model])
+        self.has_weights = has_weights and size_of(model.state_dict()) <= LARGEST_SNAPSHOT
+        state = plain_state_dict(model) if self.has_weights else {}
+        self._state = {key: value.clone() if hasattr(value, "clone") else value for key, value in state.items()}
+
+    def differs_from(self, model: Any) -> bool:
+        return self.fingerprint != fingerprint([model])
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def named_modules(self, **_: Any) -> list[Any]:
+        return []
+
+
 def restored_note(metric: str) -> tuple[str, str]:
     return "restored_weights", (
         f"Other weights were loaded after its last `{metric}`, and it is still ranked by that. If they are its best "
@@ -135,9 +154,10 @@ def plain_state_dict(model: Any) -> dict[str, Any]:
     for path, module in reversed(list(model.named_modules(remove_duplicate=False))):  # the innermost first
         inner = next((_WRAPPERS[kind.__name__] for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS), None)
         if inner:
-            outer = f"{path}." if path else ""
-            state.pop(f"{outer}n_averaged", None)
-            state = without_prefix(state, outer, f"{inner}.")
+            state = without_prefix(state, f"{path}." if path else "", f"{inner}.")
+    if type(model).__name__ == "AveragedModel":  # one that the model owns is a part of it
+        state.pop("n_averaged")
+        state = without_prefix(state, "", "module.")
     return on_cpu(state)
 
 
@@ -172,10 +192,16 @@ def size_of(state: Any) -> int:
 
 def fingerprint(models: Sequence[Any]) -> list[Any]:
     """A few of the trained numbers, which any step or load all but surely changes."""
+    if isinstance(models[0], Snapshot):
+        return models[0].fingerprint
     found = [each for model in models for each in model.parameters() if type(each).__name__ == "Parameter"]
     found = [each for each in found if each.requires_grad] or found
-    tensors = [each.detach().flatten() for each in found[:: len(found) // 6 + 1] + found[-1:]]
-    return [repr(each[:: len(each) // 8 + 1].tolist()) for each in tensors]
+    return [sample_of(each) for each in found[:: len(found) // 6 + 1] + found[-1:]]
+
+
+def sample_of(tensor: Any) -> str:
+    numbers = tensor.detach().flatten()
+    return repr(numbers[:: len(numbers) // 8 + 1].tolist())
 
 
 def _explain(error: Exception) -> str:

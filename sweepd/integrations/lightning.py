@@ -74,10 +74,10 @@ class SweepdCallback(LightningReporting, _Callback):
         vars(trainer.fit_loop).pop("on_advance_end", None)
 
     def _save_if_due(self, trainer: Any) -> None:
-        if not trainer.should_stop and self._bridge.is_save_due(self._position):
+        if not trainer.should_stop and self._bridge.is_save_due(self.position):
             folder = scratch_folder()
             try:
                 trainer.save_checkpoint(folder / _CHECKPOINT)
-                self._bridge.save(self._position, folder)
+                self._bridge.save(self.position, folder)
             finally:
                 shutil.rmtree(folder, ignore_errors=True)

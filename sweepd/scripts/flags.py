@@ -120,9 +120,10 @@ def _options(call: ast.Call) -> list[Option]:
         return []
     if action == "BooleanOptionalAction":
         return switches([longest], [f"--no-{longest[2:]}"], name, default)
-    many = "one" if values.get("nargs") in (None, "?") else "many"
+    many = {None: "one", "?": "one", 0: "none"}.get(values.get("nargs"), "many")
     takes = "none" if action in _CONSTANTS else "repeats" if action == "append" else many
     option = Option(spellings, name, default, takes=takes, const=_CONSTANTS.get(action))
+    option.is_standard = action in ("", "store", "append", *_CONSTANTS)
     option.type = _TYPES.get(kind)
     option.choices = list(values["choices"]) if isinstance(values.get("choices"), list | tuple) else []
     is_optional = longest.startswith("-") or values.get("nargs") in ("?", "*")

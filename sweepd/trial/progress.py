@@ -1,40 +1,61 @@
-"""How far a training has come, when all that it gives is its reports."""
+"""How far a training has come, and what its value is, when all that it gives is its reports."""
+
+import math
+
+from sweepd.spec import Metric
 
 
 class Progress:
     """The position is the reported epoch, or else the count of the metric's reports. It adds up over folds."""
 
-    def __init__(self) -> None:
+    def __init__(self, metric: Metric) -> None:
         self.position = 0.0
         self.reports = 0  # of the metric, less a baseline
-        self.has_baseline = False  # the metric's first report was of the untrained model
-        self.restarts = 0  # the times that the metric's epoch or step began again
+        self.baseline: float | None = None  # its first report, if that was of the untrained model
+        self.restarts = 0  # the times that its epoch or step began again
         self.ends_in_a_run = False  # its last report had an epoch or a step, unlike a closing mean
+        self._metric = metric
+        self._summary: float | None = None
         self._epoch_offset: float | None = None
         self._first: float | None = None  # the epoch or step of the metric's first report
         self._last = 0.0
 
-    def advance(self, *, has_metric: bool, epoch: float | None, step: int | None, is_untrained: bool) -> float:
-        """`is_untrained` says that no training has been done, as far as the caller can tell."""
+    @property
+    def value(self) -> float | None:
+        """Nothing is ranked on the untrained model, unless there is nothing else."""
+        return self._summary if self.reports else self.baseline
+
+    def advance(self, value: float | None, *, epoch: float | None, step: int | None, is_untrained: bool) -> float:
+        """`value` is the metric's, if the report has it. `is_untrained` is the caller's best knowledge."""
         if epoch is not None and self._epoch_offset is None:
             self._epoch_offset = float(epoch == 0)
-        if has_metric:
-            self._count(epoch, step, is_untrained)
+        if value is not None:
+            self._count(value, epoch, step, is_untrained)
+            self._note_restart(epoch, step)
         if epoch is not None:
             self.position = max(self.position, epoch + (self._epoch_offset or 0))
         elif self._epoch_offset is None:
-            self.position = self.reports + (not has_metric)  # other metrics belong to the stretch that is under way
+            self.position = self.reports + (value is None)  # other metrics belong to the stretch that is under way
         return self.position
 
-    def _count(self, epoch: float | None, step: int | None, is_untrained: bool) -> None:
-        mark = step if epoch is None else epoch
-        if is_untrained and not (self.reports or self.has_baseline):
-            self.has_baseline, self.position = True, 0
+    def count_baseline(self) -> None:
+        """It has turned out to be the score of a first epoch."""
+        if self.baseline is not None and not self.reports:
+            self._summary, self.baseline, self.reports = self.baseline, None, 1
+            self._epoch_offset = None if self._epoch_offset is None else self._epoch_offset + 1
+
+    def _count(self, value: float, epoch: float | None, step: int | None, is_untrained: bool) -> None:
+        if is_untrained and not self.reports:
+            self.baseline, self.position = value, 0
             self._epoch_offset = None if epoch is None else -epoch
-        else:
-            if self.has_baseline and (self.reports, epoch, step) == (0, None, 1):  # its steps count epochs from 0
-                self.has_baseline, self.reports = False, 1
-            self.reports += 1
+            return
+        if (epoch, step) == (None, 1):  # its steps count epochs from 0
+            self.count_baseline()
+        summary = self._metric.summarize(self._summary, value)
+        self._summary, self.reports = math.nan if summary is None else summary, self.reports + 1
+
+    def _note_restart(self, epoch: float | None, step: int | None) -> None:
+        mark = step if epoch is None else epoch
         self.ends_in_a_run = mark is not None
         if mark is None:
             return

@@ -51,12 +51,17 @@ class Reporter:
         self._watch = Watch(rules)
         self._last_steps: dict[str, int] = {}
         self.trainings = 0  # that a framework has begun
-        self._progress = Progress()
+        self._progress = Progress(rules.metric)
         self._scored_at: tuple[float, int] | None = None  # the position, and the optimizer steps made
 
     @property
     def has_stepped_since_score(self) -> bool:
         return self._scored_at != (self.position, self._memory.counts["update"])
+
+    @property
+    def value_without_baseline(self) -> float | None:
+        """The server cannot tell a step 0 from a first epoch, so where there was a baseline, the trial says."""
+        return None if self.length or self._progress.baseline is None else self._progress.value
 
     def declare_length(self, length: int) -> None:
         if self.length is not None:
@@ -67,10 +72,8 @@ class Reporter:
         if self.length is None:
             epoch = figures["epoch"] if 0 <= figures.get("epoch", math.nan) < 1e30 else None
             is_untrained = step == 0 and epoch is None and self._memory.counts["update"] <= 1
-            has_metric = self.rules.metric.name in figures
-            self.position = self._progress.advance(
-                has_metric=has_metric, epoch=epoch, step=step, is_untrained=is_untrained
-            )
+            value = figures.get(self.rules.metric.name)
+            self.position = self._progress.advance(value, epoch=epoch, step=step, is_untrained=is_untrained)
         self.count_step("report")
         self.record(figures, step, applies_nan_rule=True)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from sweepd.memory import CURVES as MEMORY_CURVES
 from sweepd.protocol import Outcome, Report
 from sweepd.shutdown import Shutdown
 from sweepd_workers.channel import STACK_SIGNAL, FromTrial, HandBack, Task, ToTrial
@@ -57,8 +58,9 @@ class Relay:
         while True:
             sources: list[Any] = [process.lifeline, process.log, *([] if process.channel.closed else [process.channel])]
             ready = select.select(sources, [], [], LOOK_SECONDS)[0]
-            if self._read_output() | self._read_messages():
+            if self._read_output():
                 self._stalls.note_progress()
+            self._read_messages()
             if self._is_leaving or (process.lifeline in ready and not process.hear_supervisor()):
                 break
             if time.monotonic() >= self._next_look:
@@ -130,6 +132,8 @@ class Relay:
         return lines is not None
 
     def _hear(self, message: FromTrial) -> None:
+        if not (message.report and message.report.values.keys() <= {*MEMORY_CURVES}):  # a runner's come by the clock
+            self._stalls.note_progress()
         if message.report:
             self._hear_report(message.report, message.question)
         if message.findings:

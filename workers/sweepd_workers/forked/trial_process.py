@@ -174,6 +174,8 @@ def _train(job: Job, task: Task, link: WorkerLink, memory: MemoryLog, started: t
         saver.reject("the code no longer reaches its `steps` or `fit`")
     if (link.stopped() or outcome).state == "completed":
         trial._finish(outcome.value)
+    if outcome.value is None:
+        outcome = outcome.model_copy(update={"value": trial._reporter.value_without_baseline})
     return outcome
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sweepd.findings import Note
-from sweepd.hook.parsers import option_for, spell
+from sweepd.hook.parsers import Option, option_for, spell
 from sweepd.scripts.flags import flags_of, read_script
 from sweepd.scripts.hooking import Argument
 from sweepd.spec.command import ALL_PARAMETERS, script_of, substituted
@@ -45,7 +45,9 @@ def command_line(task: Task) -> CommandLine:
             return json.dumps(params) if name == "args:json" else str(_json_file(task))
         raise _Absent
 
-    words, swept, unchecked = CommandLine([], [], [])
+    words: list[str] = []
+    swept: list[Argument] = []
+    unchecked: list[Argument] = []
     for index, written in enumerate(command):
         if written[1:-1] in ALL_PARAMETERS and "json" not in written and written[1:-1] not in values:
             style = written[1:-1].partition(":")[2]
@@ -134,7 +136,7 @@ def _all_parameters(task: Task, style: str) -> Iterator[Argument]:
             yield Argument(name, value, "", [f"{name}={_for_hydra(value)}"])
         elif style in _PREFIXES:
             yield Argument(name, value, "", [f"{_PREFIXES[style]}{name}={value}"])
-        elif (option := option_for(flag, options)) and (value is not None or option.default is None):
+        elif (option := option_for(flag, options)) and _can_be_guessed(option, value):
             # The script's own spelling, for when there is no hook.
             yield Argument(name, value, flag, spell(flag, value, options)[0])
         elif style == "spaced":
@@ -143,6 +145,12 @@ def _all_parameters(task: Task, style: str) -> Iterator[Argument]:
             yield Argument(name, value, flag, [flag] * value)
         else:
             yield Argument(name, value, flag, [f"{flag}={value}"])
+
+
+def _can_be_guessed(option: Option, value: Any) -> bool:
+    """Else its words would be left out, for the hook to mend or refuse."""
+    is_odd_text = isinstance(value, str) and option.is_boolean
+    return option.is_standard and not is_odd_text and (value is not None or option.default is None)
 
 
 def _for_hydra(value: Any) -> str:

@@ -48,32 +48,45 @@ class ScriptProgress:
         if reading.position is not None:
             self.landmarks = self.landmarks._replace(printed=reading)
 
-    def hear_framework(self, position: float, length: float) -> None:
-        done = max(self.trainings_begun - 1, 0) + min(position / length, 1)
-        self.landmarks = self.landmarks._replace(trainings=done)
+    def hear_framework(self, event: Mapping[str, Any]) -> None:
+        if event.get("new_training"):
+            self.trainings_begun += 1
+        if event.get("progress"):
+            position, length = event["progress"]
+            done = max(self.trainings_begun - 1, 0) + min(position / length, 1)
+            self.landmarks = self.landmarks._replace(trainings=done)
 
-    def place(self, seen: Landmarks, count: Progress, epoch: float | None, step: int | None, is_printed: bool) -> Place:
-        """Of a report, which `count` has been advanced by."""
+    def place(
+        self, seen: Landmarks, series: Progress, epoch: float | None, step: int | None, is_printed: bool
+    ) -> Place:
+        """Of a report, which `series` has been advanced by."""
         if seen.trainings is not None:
             is_whole = self._has_set_length or (self._trusts_totals and seen.trainings <= 1)
             return Place(min(seen.trainings, 1), 1) if is_whole else Place(seen.trainings, None)
-        printed = seen.printed if is_printed or epoch is None else None
-        in_epochs = (printed.epoch if printed else epoch) is not None
-        if printed and printed.position is not None:
-            position = printed.position
-            if not is_printed and in_epochs:  # it may be logged just before its epoch is printed
-                position = max(position, min(count.reports, position + 1))
-            elif not is_printed and position <= (step or 0):
-                position = step or 0
+        line = seen.printed if is_printed or epoch is None else None
+        in_epochs = (line.epoch if line else epoch) is not None
+        if line is None:
+            position = series.position if in_epochs else step
         else:
-            position = count.position if in_epochs else step or 0
-        if count.has_baseline and not count.reports:
+            position = (_as_printed if is_printed else _beside_printed)(line, series, step)
+        if series.baseline is not None and not series.reports:
             position = 0
-        elif count.has_baseline and is_printed and in_epochs:
-            position = min(position, max(count.position, 1))
-        total = (printed and printed.length) or self._totals.get(_EPOCHS if in_epochs else _STEPS)
-        if total and self._trusts_totals and (printed or in_epochs or step is not None):
+        total = (line and line.length) or self._totals.get(_EPOCHS if in_epochs else _STEPS)
+        if total and position is not None and self._trusts_totals:
             if position <= total + 1:  # a loop may well end on one more
                 return Place(min(position, total), total)
             self._trusts_totals = False
-        return Place(position if is_printed and in_epochs else count.position, None)
+        # With no total, steps would not compare across batch sizes.
+        return Place((position or 0) if is_printed and in_epochs else series.position, None)
+
+
+def _as_printed(line: Reading, series: Progress, step: int | None) -> float:
+    """The text counts "epoch 0" as a first epoch, but the hook may know that no step had been made."""
+    position = line.position or 0
+    return position if series.baseline is None or line.epoch is None else min(position, max(series.position, 1))
+
+
+def _beside_printed(line: Reading, series: Progress, step: int | None) -> float:
+    """A logged metric may come just before the line that shows its epoch or step."""
+    position = line.position or 0
+    return max(position, (step or 0) if line.epoch is None else min(series.reports, position + 1))

@@ -28,7 +28,7 @@ from sweepd_workers.script.arguments import CommandLine, Delivery
 from sweepd_workers.script.endings import outcome_of_script
 from sweepd_workers.script.environment import script_environment
 from sweepd_workers.script.memory import ScriptMemory
-from sweepd_workers.script.saved_weights import Moment
+from sweepd_workers.script.saved_weights import Copy, Moment
 from sweepd_workers.script.sources import Sources
 
 POLL_SECONDS = 0.05
@@ -39,6 +39,7 @@ LINGER_SECONDS = 5  # for the threads and children that outlive the main thread
 LINGER_SECONDS_WITH_NO_SCORE = 60  # then they may be the training, and still loading its data
 FIRST_MEMORY_SECONDS, LONGEST_MEMORY_SECONDS = 0.1, 30
 
+_ABORTED = [status for number in (signal.SIGABRT, signal.SIGSEGV) for status in (-number, 128 + number)]
 _EARLY_STOP = re.compile(
     r"early.?stop(p?ed|ping(?!.*counter))|stop\w* (training )?early|patience (is )?(reach|exc|exh)", re.I
 )
@@ -61,7 +62,8 @@ class Script:
         self._began = self._last_work = time.monotonic()
         self._memory_due = FIRST_MEMORY_SECONDS
         self._halt_by = self._kill_at = math.inf
-        self._is_saving = self._was_cut_off = False
+        self._is_saving = self._has_halted = self._was_cut_off = False
+        self._lingerer = 0  # the process that left threads behind
         self._ended: dict[int, tuple[float, int]] = {}  # when each main thread did, and its likely exit status
 
     def run(self, command: CommandLine) -> Outcome:
@@ -81,6 +83,8 @@ class Script:
         self.status = process.returncode or self.sources.exit_code
         if self._was_cut_off:
             self.status = self._ended.get(process.pid, (0, 0))[1]
+        elif self._lingerer and self.status in _ABORTED:  # as Python shut down around a thread that was inside torch
+            self.status = self._ended.get(self._lingerer, (0, 0))[1]
         return self._conclude(self.status, command)
 
     def _start(self, command: CommandLine, pipe: int) -> "subprocess.Popen[bytes]":
@@ -161,18 +165,18 @@ class Script:
     def _hear_speaker(self, event: Mapping[str, Any], frame: Frame) -> None:
         self.is_stepping |= "stepping" in event
         self._is_saving = event.get("saving", self._is_saving)
-        if "halted" in event:
-            self._halt_by = 0
+        self._has_halted |= "halted" in event
         if "note" in event:
             self._reporter.note(*event["note"])
         if "settings" in event:
             self.sources.progress.hear_settings(event["settings"])
-        self.sources.weights.trainings += "trains_again" in event
+        if "trains_again" in event:
+            self.sources.weights.trainings += 1
         if "copy" in event:
-            self.sources.weights.hear_copy(
-                self._hook / event["copy"], event["file_name"], Moment(frame.pid, frame.moment)
-            )
+            moments = tuple(Moment(frame.pid, changes) for changes in event["moments"])
+            self.sources.weights.hear_copy(Copy(self._hook / event["copy"], tuple(event["file_names"]), moments))
         if "lingering" in event:
+            self._lingerer = frame.pid
             self._reporter.note("lingered", f"Its main thread ended, and sweepd then ended {event['lingering']}.")
             if self.sources.scored_at > self._ended[frame.pid][0] + POLL_SECONDS:
                 message = "It was still giving scores after its main thread had ended, when sweepd ended the rest."
@@ -185,21 +189,22 @@ class Script:
             self._reporter.report_memory()
         if now > self._kill_at:
             signal_descendants(signal.SIGKILL)
-        elif self._kill_at == math.inf and (self._link.stopped() or self._has_halted(now)):
+        elif self._kill_at == math.inf and (self._link.stopped() or self._is_time_to_stop(now)):
             self._kill_at, self._was_cut_off = now + GRACE_SECONDS, not self._link.stopped()
             signal_descendants(signal.SIGTERM)
             (self._hook / "halt").unlink(missing_ok=True)
         self._end_what_lingers(now)
 
-    def _has_halted(self, now: float) -> bool:
+    def _is_time_to_stop(self, now: float) -> bool:
         """A script that is out of time is stopped where its last score and its saved weights agree, if it can be."""
         if not self._is_out_of_time():
             return False
+        if self._has_halted or not (self.is_stepping or self._is_saving):
+            return True
         if self._halt_by == math.inf:
-            self._halt_by = now + HALT_SECONDS * self.is_stepping
-            if self.is_stepping:
-                (self._hook / "halt").touch()
-        return now >= self._halt_by + HALT_SECONDS * self._is_saving
+            self._halt_by = now + HALT_SECONDS
+            (self._hook / "halt").touch()
+        return now >= self._halt_by + (HALT_SECONDS if self._is_saving else 0)
 
     def _end_what_lingers(self, now: float) -> None:
         """The hook stops waiting for them at SIGURG. A process that cannot even hear that is killed."""
@@ -210,7 +215,8 @@ class Script:
                 continue
             process = next((each for each in psutil.Process().children(recursive=True) if each.pid == pid), None)
             if process is None:
-                del self._ended[pid]
+                if pid != self._lingerer:
+                    del self._ended[pid]
                 continue
             with contextlib.suppress(psutil.Error):
                 self._was_cut_off |= overdue > GRACE_SECONDS and process.ppid() == os.getpid()

@@ -3,13 +3,13 @@
 import json
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from sweepd.hook import channel, weights
 from sweepd.spec import Metric
 
 RECENT_COPIES = 3  # are kept in case their score is still to be printed
-MOST_SCORES = 1_000
+MOST_SCORES = 100_000
 
 
 class Moment(NamedTuple):
@@ -19,15 +19,19 @@ class Moment(NamedTuple):
     changes: int
 
     @property
-    def is_known(self) -> bool:
-        """With no torch optimizer at work, the hook cannot see the weights change."""
-        return self.changes > channel.UNTRAINED
+    def packed(self) -> int:
+        """As the one number that the reader of printed text carries along with a line."""
+        return self.pid << 64 | self.changes
+
+    @classmethod
+    def unpacked(cls, number: int) -> Self:
+        return cls(*divmod(number, 2**64))
 
 
-class _Copy(NamedTuple):
+class Copy(NamedTuple):
     path: Path
-    file_name: str | None  # None for weights that were loaded
-    moment: Moment
+    file_names: tuple[str, ...]  # none, for weights that were loaded
+    moments: tuple[Moment, ...]  # at which the model had these very weights
 
 
 class _Score(NamedTuple):
@@ -39,16 +43,18 @@ class SavedWeights:
     def __init__(self, metric: Metric) -> None:
         self.trainings = 1  # each has an optimizer of its own
         self._metric = metric
-        self._reports = 0
-        self._copies: list[_Copy] = []
+        self._copies: list[Copy] = []
         self._scores: dict[Moment, _Score] = {}
+        self._reports = 0
+        self._is_restored = False  # since the last score
 
-    def hear_copy(self, path: Path, file_name: str | None, moment: Moment) -> None:
-        self._copies.append(_Copy(path, file_name, moment))
-        scored = [each for each in self._copies if each.moment in self._scores]
-        best = min(scored, key=lambda each: self._metric.cost(self._scores[each.moment].value), default=None)
-        last_saved = [each for each in self._copies if each.file_name][-1:]
-        wanted = {*self._copies[-RECENT_COPIES:], *scored[-1:], *last_saved, best}
+    def hear_copy(self, copy: Copy) -> None:
+        self._is_restored |= not copy.file_names
+        self._copies.append(copy)
+        costs = {each: self._metric.cost(score.value) for each in self._copies for score in self._scores_of(each)}
+        best = min(reversed(costs), key=costs.__getitem__, default=None)
+        last_saved = [each for each in self._copies if each.file_names][-1:]
+        wanted = {*self._copies[-RECENT_COPIES:], *list(costs)[-1:], *last_saved, best}
         for each in set(self._copies) - wanted:
             each.path.unlink(missing_ok=True)
         self._copies = [each for each in self._copies if each in wanted]
@@ -56,34 +62,36 @@ class SavedWeights:
     def hear_score(self, value: float, moment: Moment, when: str) -> None:
         """The first at a moment stands, since a second is a mean over folds, or is on other data."""
         self._reports += 1
+        self._is_restored = False
         is_of_one_training = self._reports >= self.trainings
-        if moment.is_known and is_of_one_training and math.isfinite(value):
+        if moment.changes > channel.UNTRAINED and is_of_one_training and math.isfinite(value):
             self._scores.setdefault(moment, _Score(value, when))
         if len(self._scores) > MOST_SCORES:
-            wanted = {moment, *(each.moment for each in self._copies)}
+            wanted = {moment, *(each for copy in self._copies for each in copy.moments)}
             self._scores = {key: score for key, score in self._scores.items() if key in wanted}
+
+    def forget_scores(self) -> None:
+        self._scores = {}
 
     def ends_restored(self, value: float) -> bool:
         """Whether it loaded weights after its last score, which was not its best."""
-        last = self._copies[-1].moment if self._copies else None
-        was_loaded = any(each.moment == last and each.file_name is None for each in self._copies)
-        was_beaten = any(self._metric.cost(each.value) < self._metric.cost(value) for each in self._scores.values())
-        return was_loaded and was_beaten and last not in self._scores
+        cost = self._metric.cost
+        return self._is_restored and any(cost(each.value) < cost(value) for each in self._scores.values())
 
     def keep(self, value: float, folder: Path) -> None:
         """Fills `folder` as a `WeightsKeeper` would, unless a framework's has done so."""
-        earners = [each for each in self._copies if self._scores.get(each.moment, (None,))[0] == value]
-        saved = [each for each in self._copies if each.file_name]
+        earners = [copy for copy in self._copies if any(each.value == value for each in self._scores_of(copy))]
+        saved = [copy for copy in self._copies if copy.file_names]
         if folder.exists() or not (earners or saved):
             return
-        chosen = max(reversed(earners or saved), key=lambda each: each.file_name is not None)
-        score = self._scores.get(chosen.moment)
-        origin = f"the script's `{chosen.file_name}`" if chosen.file_name else "the model that the script restored"
+        chosen = max(reversed(earners or saved), key=lambda copy: bool(copy.file_names))
+        score = max(self._scores_of(chosen), key=lambda each: each.value == value, default=None)
+        files = " and ".join(f"`{name}`" for name in chosen.file_names)
+        origin = f"the script's {files}" if files else "the model that the script restored"
+        moment = f"{origin}, {score.when if score else 'as last saved'}"
         folder.mkdir()
         chosen.path.rename(folder / weights.WEIGHTS)
-        about = {"value": score and score.value, "moment": f"{origin}, {score.when if score else self._after(chosen)}"}
-        (folder / weights.ABOUT).write_text(json.dumps(about))
+        (folder / weights.ABOUT).write_text(json.dumps({"value": score and score.value, "moment": moment[:1_000]}))
 
-    def _after(self, copy: _Copy) -> str:
-        is_later = any(each.pid == copy.moment.pid and each < copy.moment for each in self._scores)
-        return "saved after the weights had changed since a score" if is_later else "as it was last saved"
+    def _scores_of(self, copy: Copy) -> list[_Score]:
+        return [self._scores[moment] for moment in copy.moments if moment in self._scores]

@@ -1,7 +1,6 @@
 """Makes one series of reports, and one score, from a script's sources of metrics, which may all say the same things."""
 
 import contextlib
-import functools
 import json
 import math
 import time
@@ -19,9 +18,9 @@ from sweepd.hook import channel
 from sweepd.hook.names import gist
 from sweepd.protocol import MAX_METRIC_NAMES
 from sweepd.scripts.hooking import Frame
-from sweepd.scripts.printed import Doubt, PrintedMetrics, Reading, Score, numbers_in
+from sweepd.scripts.printed import Doubt, PrintedMetrics, Reading, numbers_in
 from sweepd.spec.yaml_values import as_yaml
-from sweepd.text import shortened
+from sweepd.text import brief, shortened
 from sweepd.trial.progress import Progress, restarted_message
 from sweepd.trial.reporter import Reporter
 from sweepd_workers.channel import Task
@@ -33,35 +32,42 @@ LOOK_FACTOR = 50  # times what a search for event files took
 SHORTEST_LOOK_SECONDS = 0.25
 HOLD_SECONDS = 1  # for a better source to say the same
 REPORTS_OF_A_TRAINING = 3  # a child that gives the metric this often is taken for the training, until its parent does
+SCALARS_OF_BATCHES = 3  # so many for each printed value, and unlike it, are those of single batches
 MOST_HELD = 100_000
 MOST_READERS = 32
 
 
-class Source(IntEnum):
-    """A name belongs to the highest that has given it."""
-
+class Speaker(IntEnum):
     BYSTANDER = 0
     CHILD = 1
-    EVENT_FILE = 2
-    PRINTED = 3
-    TENSORBOARD = 4
-    FRAMEWORK = 5
-    CALLED = 6
+    TRAINING = 2
 
 
-_IN_WORDS = {
-    Source.BYSTANDER: "another rank",
-    Source.CHILD: "a child process",
-    Source.EVENT_FILE: "TensorBoard's event files",
-    Source.PRINTED: "printed text",
-    Source.TENSORBOARD: "TensorBoard's writer",
-    Source.FRAMEWORK: "the framework's callback",
-    Source.CALLED: "`sweepd.report` or `wandb.log`",
-}
+class Source(IntEnum):
+    EVENT_FILE = 0
+    PRINTED = 1
+    TENSORBOARD = 2
+    FRAMEWORK = 3
+    CALLED = 4
+
+
+class Origin(NamedTuple):
+    """A name belongs to the highest that has given it."""
+
+    speaker: Speaker
+    source: Source
+
+    def __str__(self) -> str:
+        sources = ["TensorBoard's event files", "printed text", "TensorBoard's writer", "the framework's callback"]
+        source = [*sources, "`sweepd.report` or `wandb.log`"][self.source]
+        return source + [" of another rank", " of a child process", ""][self.speaker]
+
+
+_PRINTED, _TENSORBOARD = Origin(Speaker.TRAINING, Source.PRINTED), Origin(Speaker.TRAINING, Source.TENSORBOARD)
 
 
 class _Report(NamedTuple):
-    source: Source
+    origin: Origin
     metrics: dict[str, float]
     step: int | None
     epoch: float | None
@@ -74,67 +80,62 @@ class _Report(NamedTuple):
 class Sources:
     def __init__(self, task: Task, reporter: Reporter) -> None:
         self.exit_code = 0  # as given to `wandb.finish`
-        self.scored_at = 0.0
         self.progress = ScriptProgress(reporter.rules, task.assignment.params)
         self.weights = SavedWeights(reporter.rules.metric)
         self._reporter = reporter
         self._metric = reporter.rules.metric
+        self._speakers = _Speakers()
         self._main_reader = PrintedMetrics(self._metric)
         self._child_readers: dict[int, PrintedMetrics] = {}
-        self._trainer = 0  # the process that steps an optimizer
+        self._scalars = _Scalars(self._metric.name, has_pattern=bool(self._metric.pattern))
         self._event_files = EventFiles(task.working_folder, task.output_folder)
         self._calls, self._calls_read = task.reports, 0
         self._calls.touch()
         self._next_look = 0.0
-        self._expected = Source.BYSTANDER  # the best source that has announced itself
-        self._held: defaultdict[Source, deque[_Report]] = defaultdict(lambda: deque(maxlen=MOST_HELD))
-        self._given: Counter[Source] = Counter()  # how often each has given the metric, held or not
-        self._given_by_child: Counter[int] = Counter()
-        self._has_busy_child = False
-        self._owners: dict[str, Source] = {}
+        self._expected = Source.EVENT_FILE  # the best source that has announced itself
+        self._held: defaultdict[Origin, deque[_Report]] = defaultdict(lambda: deque(maxlen=MOST_HELD))
+        self._givers: set[Origin] = set()  # of the metric, whether or not that is still held
+        self._owners: dict[str, Origin] = {}
         self._latest: dict[str, float] = {}
-        self._counts: defaultdict[Source, Progress] = defaultdict(Progress)
-        self._values: list[float] = []  # the metric's, from its owner: the first, and the summary of the rest
+        self._series: defaultdict[Origin, Progress] = defaultdict(lambda: Progress(self._metric))
         self._last: _Report | None = None  # that had the metric
-        self._processes: set[int] = set()  # the children that it came from
 
     @property
     def has_metric(self) -> bool:
-        return self._metric.name in self._owners or any(self._given.values())
+        return bool(self._givers)
+
+    @property
+    def scored_at(self) -> float:
+        return self._last.heard_at if self._last else 0
 
     @property
     def origins(self) -> dict[str, str]:
-        return {name: _IN_WORDS[source] for name, source in self._owners.items()}
+        return {name: str(origin) for name, origin in self._owners.items()}
 
     def hear_text(self, text: str, frame: Frame) -> None:
-        source = self._source_of(frame, Source.PRINTED)
-        if source == Source.BYSTANDER and self._metric.name in self._owners:
+        speaker = self._speakers.of(frame)
+        if speaker == Speaker.BYSTANDER and self._owner and self._owner.speaker > speaker:
             return
         reader = self._main_reader if frame.role == channel.MAIN else self._reader_of(frame.pid)
-        self._hear_readings(reader.read(text, frame.pid << 64 | frame.moment), source, reader)
+        self._hear_readings(reader.read(text, Moment(frame.pid, frame.moment).packed), speaker, reader)
 
     def hear_event(self, event: Mapping[str, Any], frame: Frame) -> None:
         """One from the hook, a callback, `sweepd.report` or `wandb.log`."""
-        claimed = Source[event.get("source", "called").upper()]
-        source, folder = self._source_of(frame, claimed), event.get("folder")
-        if folder:
-            self._event_files.ignore(Path(folder))
-        if source == claimed:
+        source = Source[event.get("source", "called").upper()]
+        origin = Origin(self._speakers.of(frame, is_training=source == Source.FRAMEWORK), source)
+        if origin.speaker == Speaker.TRAINING:
             if "source" in event or event.get("logs_to_wandb"):
                 self._expected = max(self._expected, source)
             self.exit_code = int(event.get("exit_code", self.exit_code))
-            self.progress.trainings_begun += bool(event.get("new_training"))
-            if progress := event.get("progress"):
-                self.progress.hear_framework(*progress)
+            self.progress.hear_framework(event)
         metrics = dict(numbers_in(event.get("values", {})))
-        if folder:
-            if metrics.get("hp_metric") == -1:  # a placeholder of Lightning's
-                return
-            metrics = {self._named(scalar_name(Path(folder), tag)): value for tag, value in metrics.items()}
+        if folder := event.get("folder"):
+            self._event_files.ignore(Path(folder))
+            metrics = self._named(origin, {scalar_name(Path(folder), tag): value for tag, value in metrics.items()})
         if metrics:
             step = metrics.pop("step", event.get("step")) if self._metric.name != "step" else event.get("step")
             epoch = metrics.get("epoch", metrics.get("train/epoch"))
-            self._hear(source, metrics, step, epoch, Moment(frame.pid, frame.moment), None)
+            self._hear(origin, metrics, step, epoch, Moment(frame.pid, frame.moment))
 
     def look(self, *, is_last: bool = False) -> None:
         """Reads the sources that are files, and passes on what has been held long enough."""
@@ -142,53 +143,53 @@ class Sources:
         if is_last or time.monotonic() >= self._next_look:
             began, scalars = time.monotonic(), list(self._event_files.read())
             self._next_look = began + max((time.monotonic() - began) * LOOK_FACTOR, SHORTEST_LOOK_SECONDS)
+            origin = Origin(Speaker.TRAINING, Source.EVENT_FILE)
             for name, step, value in scalars:
-                self._hear(Source.EVENT_FILE, {self._named(name): value}, step, None, Moment(0, 0), None)
+                self._hear(origin, self._named(origin, {name: value}), step, None, Moment(0, 0))
         self._release(is_last=is_last)
 
     def finish(self) -> tuple[float | None, list[Note]]:
         """The trial's value, and any doubts about it."""
-        for pid, reader in self._child_readers.items():
-            self._hear_readings(reader.finish(), Source.PRINTED if pid == self._trainer else Source.CHILD, reader)
-        self._hear_readings(self._main_reader.finish(), Source.PRINTED, self._main_reader)
+        for pid, its_reader in self._child_readers.items():
+            self._hear_readings(its_reader.finish(), self._speakers.known[pid], its_reader)
+        self._hear_readings(self._main_reader.finish(), Speaker.TRAINING, self._main_reader)
         self.look(is_last=True)
+        if self._last is None:
+            return None, _notes_on(self._main_reader.doubts())
 
-        owner, text = self._owners.get(self._metric.name), self._last.reader if self._last else self._main_reader
-        value, closing = self._value_of_series(), self._main_reader.score()
-        score = text.score() if text else None
-        if closing and closing.is_summary and owner != Source.CALLED:
-            is_the_same = value is not None and not text and _is_rounded(closing.value, value)
-            return value if is_the_same else closing.value, _notes_on(self._main_reader.doubts())
-        if score and not self._is_baseline(score):
-            value = score.value
-        return value, [*self._doubts_about(owner, score), *_notes_on(text.doubts() if text else [])]
+        origin, reader = self._last.origin, self._last.reader
+        series, closing = self._series[origin], self._main_reader.score()
+        if closing and closing.is_summary and origin != (Speaker.TRAINING, Source.CALLED):
+            is_exact = not reader and _is_rounded(closing.value, series.value)
+            return series.value if is_exact else closing.value, _notes_on(self._main_reader.doubts())
+        score = reader.score() if reader else None
+        value = score.value if score and score.value != series.baseline else series.value
+        doubt = None if score and score.is_summary else self._doubt_about(self._last)
+        notes = [Note(kind=DOUBTFUL_SCORE, message=doubt)] if doubt else []
+        return value, [*notes, *_notes_on(reader.doubts() if reader else [])]
 
-    def _source_of(self, frame: Frame, claimed: Source) -> Source:
-        """A child speaks for the trial if it is the one process that trains, as under `mp.spawn`."""
-        if frame.role == channel.BYSTANDER:
-            return Source.BYSTANDER
-        is_training = frame.moment > channel.UNTRAINED or claimed == Source.FRAMEWORK
-        if is_training and frame.pid != self._trainer and not (self._trainer and _is_running(self._trainer)):
-            self._trainer = frame.pid
-        return claimed if frame.role == channel.MAIN or frame.pid == self._trainer else Source.CHILD
+    @property
+    def _owner(self) -> Origin | None:
+        return self._owners.get(self._metric.name)
 
     def _reader_of(self, pid: int) -> PrintedMetrics:
         if pid not in self._child_readers:
             if len(self._child_readers) >= MOST_READERS:
-                del self._child_readers[next(each for each in self._child_readers if each != self._trainer)]
+                del self._child_readers[min(self._child_readers, key=self._speakers.known.__getitem__)]
             self._child_readers[pid] = PrintedMetrics(self._metric)
         return self._child_readers[pid]
 
-    def _hear_readings(self, readings: Iterable[Reading], source: Source, reader: PrintedMetrics) -> None:
+    def _hear_readings(self, readings: Iterable[Reading], speaker: Speaker, reader: PrintedMetrics) -> None:
+        origin = Origin(speaker, Source.PRINTED)
         for reading in readings:
-            owner = self._owners.get(self._metric.name, Source.CHILD)
-            if source >= min(owner, Source.PRINTED):
+            if speaker >= (self._owner.speaker if self._owner else Speaker.CHILD):
                 self.progress.hear_printed(reading)
-            has_epoch = reading.metrics and reading.epoch is not None
-            metrics = {"epoch": reading.epoch or 0, **reading.metrics} if has_epoch else reading.metrics
-            if metrics:
-                moment = Moment(*divmod(reading.moment, 2**64))
-                self._hear(source, metrics, reading.step, reading.epoch, moment, reader)
+            value = reading.metrics.get(self._metric.name)
+            if origin == _PRINTED and value is not None and self._scalars.prove_to_be_batches(value):
+                self._disown(_TENSORBOARD)
+            if reading.metrics:
+                metrics = reading.metrics if reading.epoch is None else {"epoch": reading.epoch, **reading.metrics}
+                self._hear(origin, metrics, reading.step, reading.epoch, Moment.unpacked(reading.moment), reader)
 
     def _read_calls(self) -> None:
         """Those of a script that has no hook."""
@@ -201,124 +202,194 @@ class Sources:
                     if "note" in event:
                         self._reporter.note(*event["note"])
 
-    def _named(self, name: str) -> str:
-        return self._metric.name if gist(name) == gist(self._metric.name) else name[:200] or "scalar"
+    def _named(self, origin: Origin, scalars: dict[str, float]) -> dict[str, float]:
+        if self._scalars.takes_over(scalars):
+            self._disown(origin)
+        return self._scalars.named(scalars, is_heard=origin == _TENSORBOARD)
+
+    def _disown(self, origin: Origin) -> None:
+        """What it has given so far was not the metric after all."""
+        self._series.pop(origin, None)
+        if self._owner == origin:
+            del self._owners[self._metric.name]
+            self.weights.forget_scores()
 
     def _hear(
         self,
-        source: Source,
+        origin: Origin,
         metrics: dict[str, float],
         step: float | None,
         epoch: float | None,
         moment: Moment,
-        reader: PrintedMetrics | None,
+        reader: PrintedMetrics | None = None,
     ) -> None:
         step = int(step) if step is not None and 0 <= step < 2**62 else None
         epoch = epoch if epoch is not None and 0 <= epoch < 1e9 else None
-        report = _Report(source, metrics, step, epoch, moment, self.progress.landmarks, reader, time.monotonic())
-        self._held[source].append(report)
-        self._given[source] += self._metric.name in metrics
-        if source == Source.CHILD and self._metric.name in metrics:
-            self._given_by_child[moment.pid] += 1
-            self._has_busy_child |= self._given_by_child[moment.pid] >= REPORTS_OF_A_TRAINING
+        seen = self.progress.landmarks
+        self._held[origin].append(_Report(origin, metrics, step, epoch, moment, seen, reader, time.monotonic()))
+        if self._metric.name in metrics:
+            self._givers.add(origin)
+            self._speakers.count_score(origin, moment)
         self._release(is_last=False)
 
     def _release(self, *, is_last: bool) -> None:
-        """Until a source has given the metric, the lesser ones wait for a better one that is expected to."""
-        for source in sorted(self._held, reverse=True):
-            held = self._held[source]
-            while held:
-                owner = self._owners.get(self._metric.name)
-                is_outdone = source <= Source.CHILD or (source == Source.PRINTED and self._expected == Source.CALLED)
-                is_beside_the_point = is_last and source <= Source.CHILD and not self._given[source]
-                if is_beside_the_point or (is_outdone and owner is not None and owner > source):
-                    held.clear()
-                elif is_last or owner == source or self._is_due(held[0], has_owner=owner is not None):
+        for origin, held in sorted(self._held.items(), reverse=True):
+            while held and (is_last or self._is_due(held[0])):
+                report = held.popleft()
+                if self._is_wanted(origin):
                     with contextlib.suppress(TrialStopped):
-                        self._report(held.popleft())
-                else:
-                    break
+                        self._report(report)
 
-    def _is_due(self, report: _Report, *, has_owner: bool) -> bool:
-        if report.source <= Source.CHILD:
-            is_alone = not (self._trainer or any(each > Source.CHILD for each in self._given))
-            return report.source == Source.CHILD and is_alone and self._has_busy_child
-        if has_owner or report.source >= self._expected:
+    def _is_due(self, report: _Report) -> bool:
+        """Until the metric has an owner, each origin waits for any better one that may yet give it."""
+        speaker, source = report.origin
+        if self._owner and self._owner.speaker >= speaker:
+            return True
+        if speaker != Speaker.TRAINING:
+            is_alone = all(each.speaker != Speaker.TRAINING for each in self._held)
+            return speaker == Speaker.CHILD and is_alone and self._speakers.has_a_child_that_seems_to_train
+        if source >= self._expected or (source, self._scalars.are_batches) == (Source.PRINTED, True):
             return True
         # W&B holds a row back until the next step is logged, which may be an epoch later.
         return self._expected != Source.CALLED and time.monotonic() - report.heard_at > HOLD_SECONDS
 
+    def _is_wanted(self, origin: Origin) -> bool:
+        if origin.speaker != Speaker.TRAINING:
+            return origin in self._givers and not (self._owner and self._owner.speaker > origin.speaker)
+        logs_to_wandb = self._expected == Source.CALLED and self._owner == (Speaker.TRAINING, Source.CALLED)
+        return not (logs_to_wandb and origin.source == Source.PRINTED)
+
     def _report(self, report: _Report) -> None:
-        name, source = self._metric.name, report.source
-        is_new_owner = name in report.metrics and source > self._owners.get(name, source)
-        repeats = {each for each, value in report.metrics.items() if self._repeats(source, each, value)}
-        metrics = {each: value for each, value in report.metrics.items() if self._owns(source, each)}
+        origin = report.origin
+        repeats = {name for name, value in report.metrics.items() if self._repeats(origin, name, value)}
+        metrics = {name: value for name, value in report.metrics.items() if self._owns(origin, name)}
         self._latest |= metrics
-        if is_new_owner:
-            self._values, self._processes = [], set()
-        if self._owners.get(name, source) == source and metrics.keys() - {"epoch"}:
-            self._advance(report, has_metric=name in metrics)
-        if name in metrics:
-            self._hear_score(report, metrics[name])
-        if (news := {each: value for each, value in metrics.items() if each not in repeats}).keys() - {"epoch"}:
+        if self._owner in (None, origin) and metrics.keys() - {"epoch"}:
+            self._advance(report, metrics.get(self._metric.name))
+        if (news := {name: value for name, value in metrics.items() if name not in repeats}).keys() - {"epoch"}:
             self._reporter.count_step("report")
             self._reporter.record(news, report.step, applies_nan_rule=True)
 
-    def _repeats(self, source: Source, name: str, value: float) -> bool:
-        """A better source is taking the name over, with what a lesser one has just said."""
-        return source > self._owners.get(name, source) and _is_rounded(self._latest[name], value)
+    def _repeats(self, origin: Origin, name: str, value: float) -> bool:
+        """A better origin is taking the name over, with what a lesser one has just said."""
+        return origin > self._owners.get(name, origin) and _is_rounded(self._latest[name], value)
 
-    def _owns(self, source: Source, name: str) -> bool:
+    def _owns(self, origin: Origin, name: str) -> bool:
         is_admitted = name in self._owners or name == self._metric.name or len(self._owners) < MAX_METRIC_NAMES - 3
-        if is_admitted and source >= self._owners.get(name, source):
-            self._owners[name] = source
-        return self._owners.get(name) == source
+        if is_admitted and origin >= self._owners.get(name, origin):
+            self._owners[name] = origin
+        return self._owners.get(name) == origin
 
-    def _advance(self, report: _Report, *, has_metric: bool) -> None:
-        count, seen, changes = self._counts[report.source], report.landmarks, report.moment.changes
-        is_printed = report.reader is not None
-        is_at_zero = seen.printed.position == 0 if is_printed and seen.printed else report.step == 0
-        is_untrained = changes == channel.UNTRAINED or (
-            is_at_zero and (is_printed or report.epoch is None) and changes <= channel.UNTRAINED + 1
-        )
-        count.advance(has_metric=has_metric, epoch=report.epoch, step=report.step, is_untrained=is_untrained)
-        place = self.progress.place(seen, count, report.epoch, report.step, is_printed)
+    def _advance(self, report: _Report, value: float | None) -> None:
+        series, printed, changes = self._series[report.origin], report.landmarks.printed, report.moment.changes
+        is_at_zero = printed.position == 0 if report.reader and printed else (report.step, report.epoch) == (0, None)
+        if value is not None and changes == channel.UNTRAINED and not is_at_zero:
+            series.count_baseline()  # two scores with no step between: the hook cannot see this optimizer's steps
+        is_untrained = changes == channel.UNTRAINED or (is_at_zero and changes <= channel.UNTRAINED + 1)
+        series.advance(value, epoch=report.epoch, step=report.step, is_untrained=is_untrained)
+        place = self.progress.place(report.landmarks, series, report.epoch, report.step, bool(report.reader))
         self._reporter.position, self._reporter.length = place
+        if value is not None:
+            self._last = report
+            self.weights.hear_score(value, report.moment, _when(report, series))
 
-    def _hear_score(self, report: _Report, value: float) -> None:
-        rest = self._metric.summarize(self._values[1] if self._values[1:] else None, value)
-        self._values[1:] = [value if rest is None or not self._values else rest]
-        self._last, self.scored_at = report, report.heard_at
-        if report.reader and report.reader is not self._main_reader:
-            self._processes.add(report.moment.pid)
-        when = f"at step {report.step:,}" if report.step is not None else None
-        when = when or (f"in epoch {report.epoch:g}" if report.epoch is not None else None)
-        self.weights.hear_score(value, report.moment, when or f"at report {self._counts[report.source].reports:,}")
+    def _doubt_about(self, last: _Report) -> str | None:
+        name, series = self._metric.name, self._series[last.origin]
+        trainings = self._speakers.trainings(last.origin)
+        if last.origin.source == Source.FRAMEWORK:
+            trainings = self.progress.trainings_begun
+        elif series.ends_in_a_run and not last.reader:  # a reader has its own doubts about folds
+            trainings = max(trainings, series.restarts + 1)
+        if trainings > 1:
+            return restarted_message(name, trainings)
+        if last.origin.speaker == Speaker.BYSTANDER:
+            return f"Its first rank never gave `{name}`, so its value is what another one gave."
+        if last.origin == _TENSORBOARD and (printed := self._scalars.unlogged()) is not None:
+            return (
+                f"Its value is from TensorBoard, but it printed a `{name}` of {brief(printed)} that it never logged. "
+                "To rank by what it prints, give `metric` a `pattern`."
+            )
+        return None
 
-    def _value_of_series(self) -> float | None:
-        has_baseline = self._last and self._counts[self._last.source].has_baseline and self._values[1:]
-        values = self._values[1:] if has_baseline else self._values
-        if not all(map(math.isfinite, values)):
-            return math.nan
-        return functools.reduce(self._metric.summarize, values, None)
 
-    def _is_baseline(self, score: Score) -> bool:
-        """Nothing is ranked on the untrained model, even where it is the best."""
-        return bool(self._last and self._counts[self._last.source].has_baseline and score.value == self._values[0])
+class _Speakers:
+    """A child speaks for the trial if it is the one process that trains, as under `mp.spawn`."""
 
-    def _doubts_about(self, owner: Source | None, score: Score | None) -> list[Note]:
-        if owner is None or self._last is None:
-            return []
-        count = self._counts[owner]
-        trainings = max(len(self._processes), self.progress.trainings_begun if owner == Source.FRAMEWORK else 0)
-        if not self._last.reader and count.ends_in_a_run:  # a reader has its own doubts about folds
-            trainings = max(trainings, count.restarts + 1)
-        if trainings > 1 and not (score and score.is_summary):
-            return [Note(kind=DOUBTFUL_SCORE, message=restarted_message(self._metric.name, trainings))]
-        if owner == Source.BYSTANDER:
-            message = f"Its first rank never gave `{self._metric.name}`, so its value is what another one gave."
-            return [Note(kind=DOUBTFUL_SCORE, message=message)]
-        return []
+    def __init__(self) -> None:
+        self.known: dict[int, Speaker] = {}
+        self._trainer = 0
+        self._scores: defaultdict[Origin, Counter[int]] = defaultdict(Counter)  # by process
+
+    @property
+    def has_a_child_that_seems_to_train(self) -> bool:
+        children = (counts for origin, counts in self._scores.items() if origin.speaker == Speaker.CHILD)
+        return not self._trainer and any(max(counts.values()) >= REPORTS_OF_A_TRAINING for counts in children)
+
+    def of(self, frame: Frame, *, is_training: bool = False) -> Speaker:
+        speaker = Speaker.BYSTANDER
+        if frame.role != channel.BYSTANDER:
+            is_training = is_training or frame.moment > channel.UNTRAINED
+            if is_training and frame.pid != self._trainer and not (self._trainer and _is_running(self._trainer)):
+                self._trainer = frame.pid
+            speaker = Speaker.TRAINING if frame.role == channel.MAIN or frame.pid == self._trainer else Speaker.CHILD
+        self.known[frame.pid] = speaker
+        return speaker
+
+    def count_score(self, origin: Origin, moment: Moment) -> None:
+        self._scores[origin][moment.pid] += 1
+
+    def trainings(self, origin: Origin) -> int:
+        """The processes that gave the metric, unless the last one only evaluated what another had trained."""
+        pids = [pid for pid in self._scores[origin] if pid]
+        return 1 if self._trainer and pids[-1:] != [self._trainer] else len(pids)
+
+
+class _Scalars:
+    """Which of TensorBoard's tags is the metric, and whether it agrees with what is printed."""
+
+    def __init__(self, metric: str, *, has_pattern: bool) -> None:
+        self.are_batches = False
+        self._has_pattern = has_pattern  # then the printed value is the one that the user wants
+        self._metric = metric
+        self._tag: str | None = None
+        self._logged: deque[float] = deque(maxlen=1_000)
+        self._since_print = 0
+        self._printed: float | None = None
+
+    def takes_over(self, scalars: Mapping[str, float]) -> bool:
+        """The first tag that means the metric stands for it, until its very name comes."""
+        before = self._tag
+        alike = (tag for tag in scalars if gist(tag) == gist(self._metric))
+        self._tag = self._metric if self._metric in scalars else before or next(alike, None)
+        return before not in (None, self._tag)
+
+    def named(self, scalars: Mapping[str, float], *, is_heard: bool) -> dict[str, float]:
+        named = {tag[:200] or "scalar": value for tag, value in scalars.items() if (tag, value) != ("hp_metric", -1)}
+        if self._tag in named and self._tag:
+            value = named.pop(self._tag)
+            named[f"batch_{self._metric}"[:200] if self.are_batches else self._metric] = value
+            if is_heard:
+                self._logged.append(value)
+                self._since_print += 1
+        return named
+
+    def prove_to_be_batches(self, printed: float) -> bool:
+        count, self._since_print, self._printed = self._since_print, 0, printed
+        is_outdone = self._has_pattern or (count >= SCALARS_OF_BATCHES and not _is_shown(printed, self._logged[-1]))
+        is_news = is_outdone and not self.are_batches
+        self.are_batches |= is_news
+        return is_news
+
+    def unlogged(self) -> float | None:
+        """The last printed value, if it is none of the logged ones."""
+        printed = self._printed
+        return None if printed is None or any(_is_shown(printed, each) for each in self._logged) else printed
+
+
+def _when(report: _Report, series: Progress) -> str:
+    if report.step is not None:
+        return f"at step {report.step:,}"
+    return f"at report {series.reports:,}" if report.epoch is None else f"in epoch {report.epoch:g}"
 
 
 def _notes_on(doubts: list[Doubt]) -> list[Note]:
@@ -327,7 +398,7 @@ def _notes_on(doubts: list[Doubt]) -> list[Note]:
     for doubt in reversed(doubts):
         kind = DOUBTFUL_SCORE if doubt.touches_score else "doubtful_line"
         stake = "Its value may be misread" if doubt.touches_score else "A line may be misread"
-        fix = as_yaml({"pattern": doubt.pattern}, inline=True).strip().strip("{}") if doubt.pattern else None
+        fix = as_yaml({"pattern": doubt.pattern}).strip() if doubt.pattern else None
         advice = f"To be sure, add to `metric`: {fix}" if fix else "To be sure, give `metric` a `pattern`."
         quote = f': "{shortened(doubt.line.strip(), 300)}"' if doubt.line else ""
         message = f"{stake}, since {doubt.why}{quote}. {advice}"
@@ -335,10 +406,14 @@ def _notes_on(doubts: list[Doubt]) -> list[Note]:
     return list(notes.values())
 
 
-def _is_rounded(shown: float, exact: float) -> bool:
+def _is_shown(printed: float, logged: float) -> bool:
+    return any(_is_rounded(printed, logged * scale) for scale in (1, 100, 0.01))
+
+
+def _is_rounded(shown: float, exact: float | None) -> bool:
     """Whether `shown` is `exact`, as printing it with so few digits would give."""
     digits = len(f"{shown:.12f}".rstrip("0").partition(".")[2])
-    return math.isclose(shown, exact, rel_tol=1e-6, abs_tol=0.51 * 10 ** -max(digits, 2))
+    return exact is not None and math.isclose(shown, exact, rel_tol=1e-6, abs_tol=0.51 * 10 ** -max(digits, 1))
 
 
 def _is_running(pid: int) -> bool:
