@@ -21,6 +21,7 @@ OTHER_PYTHONS = [
     *Path.home().glob(".pyenv/versions/3.13.*/bin/python"),
 ]
 PARSER = "import argparse\np = argparse.ArgumentParser()\n"
+CUSTOM_ACTION = "class On(argparse.Action):\n  def __call__(self, parser, into, *_): into.a_b = True\n"
 
 
 def under_hook(folder, *command, swept=None, env=None):
@@ -50,7 +51,7 @@ def alone(folder, *command, env=None):
 
 def parsed(folder, options, **swept):
     files = {
-        "options.py": PARSER + options,
+        "options.py": PARSER + CUSTOM_ACTION + options,
         "train.py": "import json\nfrom options import p\nprint(json.dumps(vars(p.parse_args())))",
     }
     status, output, events = under_hook(write(folder, files), sys.executable, "train.py", swept=swept)
@@ -118,6 +119,7 @@ def test_an_error_beneath_the_hook_has_the_traceback_that_it_has_alone(tmp_path)
         ("'--a-b', action='count', default=0", 2),
         ("'-a', dest='a_b', type=float", -0.5),
         ("'--a-b'", "--text with spaces"),
+        ("'--a-b', nargs=0, action=On", True),
     ],
 )
 def test_a_value_arrives_as_swept_in_a_parser_from_another_file(tmp_path, option, value):
@@ -134,6 +136,12 @@ def test_a_value_that_the_parser_changes_is_refused_or_told_of(tmp_path):
     options = "p.add_argument('--n', type=lambda x: 10 ** float(x))\np.add_argument('--lr_decay')"
     changed = parsed(tmp_path, options, n=2, lr=1)[1]["changed"]
     assert changed == {"n": "--n turned 2 into 100.0", "lr": "the parser took --lr to be short for --lr_decay"}
+
+
+def test_text_for_a_switch_is_true_or_false_or_refused(tmp_path):
+    options = "p.add_argument('--a', type=bool)\np.add_argument('--b', action='store_true')"
+    assert parsed(tmp_path, options, a="False", b="false")[0] == {"a": False, "b": False}
+    assert "takes true or false" in parsed(tmp_path, options, b="maybe")[0]
 
 
 def test_an_option_that_expects_text_gets_text(tmp_path):
@@ -257,6 +265,56 @@ def test_a_child_speaks_for_a_parent_that_only_starts_it(site, tmp_path, reports
     script = "import subprocess, sys\nprint('starting')\nsubprocess.run([sys.executable, 'inner.py'])"
     best = sweep_of(site, tmp_path, script, files=files).best()
     assert (best.value, len(best.curve()), best.notes) == (10 - reports, reports, [])
+
+
+def test_a_childs_own_report_outranks_what_it_prints(site, tmp_path):
+    script = """
+        import multiprocessing, sweepd
+        def train():
+            for epoch in range(3):
+                sweepd.report(val_loss=0.7)
+                print("val_loss: 0.01")
+        multiprocessing.Process(target=train).start()
+    """
+    assert sweep_of(site, tmp_path, script).best().value == 0.7
+
+
+def test_the_last_of_a_shell_loops_runs_does_not_win_unremarked(site, tmp_path):
+    files = {"loop.sh": "for loss in 0.9 0.9 0.1; do python train.py $loss; done"}
+    best = sweep_of(site, tmp_path, "import sys; print('val_loss:', sys.argv[1])", "sh loop.sh", files=files).best()
+    assert "trained 3 times" in notes_of(best)["doubtful_score"]
+
+
+@pytest.mark.slow
+def test_a_thread_that_lingers_inside_torch_is_no_crash(site, tmp_path):
+    script = """
+        import threading, torch
+        def spin():
+            while True:
+                torch.ones(200, 200) @ torch.ones(200, 200)
+        threading.Thread(target=spin).start()
+        print("val_loss=1")
+    """
+    assert list(notes_of(sweep_of(site, tmp_path, script).best())) == ["lingered"]
+
+
+@pytest.mark.slow
+def test_the_scalars_of_batches_and_of_a_namesake_are_not_the_metric(site, tmp_path):
+    script = """
+        import sys
+        from torch.utils.tensorboard import SummaryWriter
+        writer = SummaryWriter()
+        for epoch in range(2):
+            for batch, loss in enumerate([0.9, 0.9, 0.9, 0.01]):
+                writer.add_scalar("Loss/val", loss, 4 * epoch + batch)
+            if sys.argv[1] == "prints":
+                print(f"epoch {epoch} val_loss: 0.6775")
+            else:
+                writer.add_scalar("val_loss", 0.5, epoch)
+    """
+    keys = {"parameters": {"x": ["prints", "logs"]}, "metric": {"summary": "best"}, "pruner": "none"}
+    trials = sweep_of(site, tmp_path, script, "python train.py {x}", **keys).trials()
+    assert [(trial.value, trial.notes) for trial in trials] == [(0.6775, []), (0.5, [])]
 
 
 @pytest.mark.slow

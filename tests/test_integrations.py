@@ -9,9 +9,10 @@ import sys
 from subprocess import PIPE, STDOUT
 
 import pytest
+import torch
 
 from attempts import in_pieces
-from support import ROOT, sweep_of, write, write_sweep
+from support import ROOT, notes_of, sweep_of, write, write_sweep
 from sweepd import Client, current
 
 pytestmark = [pytest.mark.frameworks, pytest.mark.timeout(600)]
@@ -157,3 +158,44 @@ def test_a_pause_costs_lightning_no_step_of_a_plateau_scheduler(tmp_path, monkey
     _, paused = in_pieces(tmp_path / "paused", train, [10, 6])
     assert paused == undisturbed
     assert len({values["lr"][1] for _, values in paused if "lr" in values}) > 5
+
+
+ENDINGS = """
+import sys
+from frameworks import *
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+
+class Tested(Module):
+    test_step = Module.validation_step
+
+    def configure_optimizers(self):
+        if sys.argv[1] == "ranks":
+            from torch.distributed.optim import ZeroRedundancyOptimizer
+            return ZeroRedundancyOptimizer(self.parameters(), torch.optim.Adam, lr=self.lr)
+        return super().configure_optimizers()
+
+model, (train, val) = Tested(0.5), loaders()
+other = torch.utils.data.DataLoader([{"x": x, "labels": x.sum() + 9} for x in X], batch_size=8)
+if sys.argv[1] == "average":
+    lightning_trainer(callbacks=[EMAWeightAveraging(decay=0.9)]).fit(model, train, val)
+elif sys.argv[1] == "ranks":
+    lightning_trainer(devices=2, strategy="ddp").fit(model, train, val)
+else:
+    trainer = lightning_trainer(callbacks=[ModelCheckpoint(monitor="val_loss", mode="max")])
+    trainer.validate(model, torch.utils.data.DataLoader([{"x": X[0], "labels": 0.0}]))
+    trainer.fit(model, train, val)
+    lightning_trainer().validate(model, other)
+    trainer.test(model, other, ckpt_path="best")
+"""
+
+
+def test_lightnings_weights_earn_its_score_whatever_else_the_script_does(site, tmp_path):
+    shutil.copy(ROOT / "tests/frameworks.py", tmp_path)
+    keys = {"metric": {"summary": "best"}, "parameters": {"x": ["average", "other data", "ranks"]}, "pruner": "none"}
+    average, tested, ranks = sweep_of(site, tmp_path, ENDINGS, "python train.py {x}", **keys).trials()
+    for trial in (average, tested):
+        trial.download(folder := tmp_path / str(trial.number))
+        weight, rows = torch.load(folder / "weights.pt")["model.weight"], torch.linspace(-1, 1, 64).reshape(32, 2)
+        assert trial.value == pytest.approx((rows @ (weight - 1)).square().mean().item(), rel=1e-3)
+    assert (len(tested.curve()), tested.metrics["test/val_loss"] > 9) == (10, True)
+    assert (average.notes, list(notes_of(tested)), ranks.state) == ([], ["evaluated_again"], "completed")

@@ -72,6 +72,8 @@ def test_weights_load_into_the_plain_model_whatever_wrapped_it():
     inside["module"] = torch.compile(nn.DataParallel(inside["module"]))
     wrapped = [torch.compile(model), nn.DataParallel(torch.compile(model)), torch.optim.swa_utils.AveragedModel(model)]
     assert [list(plain_state_dict(each)) for each in (*wrapped, inside, model)] == [list(model.state_dict())] * 5
+    owner = nn.ModuleDict({"net": model, "average": wrapped[-1]})
+    assert list(plain_state_dict(owner)) == list(owner.state_dict())
 
 
 SCRIPT = """
@@ -97,12 +99,37 @@ for epoch, loss in enumerate([0.5, 0.1, 0.6, 0.7, 0.8, 0.9], 1):
         ("last", "epoch <= 2 and torch.save(best, 'm.pt')", "", 0.9, 2, "add `summary: best`"),
         ("last", "", "model.load_state_dict(best); print('val_loss 0.1')", 0.1, 2, "the script restored"),
         ("last", "", "model.load_state_dict(best); torch.save(best, 'm.pt')", 0.9, 2, "Other weights were loaded"),
+        ("last", "", "torch.save(best, 'm.pt')", 0.9, 2, "in epoch 2, and did not earn"),
+        ("last", "", "torch.save({'weight': torch.tensor(7)}, 'average.pt')", 0.9, 7, "cannot tell"),
     ],
 )
 def test_best_says_which_moment_a_scripts_weights_are_from(site, tmp_path, summary, each, after, value, weight, said):
     sweep = sweep_of(site, tmp_path, SCRIPT.format(each=each, after=after), metric={"summary": summary})
     assert (sweep.best().value, weight_of(sweep.best(), tmp_path)) == (value, weight)
     assert said in site.run("best", sweep.id).stdout
+
+
+@pytest.mark.slow
+def test_two_halves_of_a_model_come_together(site, tmp_path):
+    after = "torch.save(model.state_dict(), 'a.pt'); torch.save(torch.nn.Linear(2, 2).state_dict(), 'b.pt')"
+    sweep_of(site, tmp_path, SCRIPT.format(each="", after=after)).best().download(tmp_path / "best")
+    assert list(torch.load(tmp_path / "best/weights.pt")) == ["a.pt", "b.pt"]
+
+
+@pytest.mark.slow
+def test_a_first_epoch_is_no_baseline_where_the_hook_cannot_see_the_steps(site, tmp_path):
+    script = SCRIPT.format(each="", after="").replace("optimizer.step()", "pass").replace("0.5, 0.1", "0.05, 0.1")
+    assert sweep_of(site, tmp_path, script, metric={"summary": "best"}).best().value == 0.05
+
+
+@pytest.mark.parametrize(("steps", "value"), [((0, 100, 200), 0.7), ((0, 1, 2), 0.5)])
+def test_a_functions_step_0_is_ranked_on_only_if_it_is_an_epoch(site, tmp_path, steps, value):
+    code = f"""
+        def train(trial):
+            for step, loss in zip({steps}, [0.5, 0.9, 0.7]):
+                trial.report(val_loss=loss, step=step)
+    """
+    assert best_of(site, tmp_path, code, metric={"summary": "best"}).value == value
 
 
 def test_the_confirmed_winner_still_has_its_weights(store, files):

@@ -174,10 +174,11 @@ class LightningReporting(_Reporting):
 
     def on_test_end(self, trainer: Any, module: Any) -> None:
         was_scored = any(in_training for _, in_training in _scores.by_weights.values())
-        if was_scored:  # as when `test_step` is `validation_step`; test data must not rank some trials
-            name = self._name_of_metric(trainer.callback_metrics) or ""
-            self._reported[name] = trainer.callback_metrics.get(name)
-        self.report_news(trainer, module)
+        results = dict(trainer.callback_metrics)
+        name = self._name_of_metric(results)
+        if name and was_scored:  # as when `test_step` is `validation_step`; test data must not rank the trials
+            results[f"test/{name}"] = results.pop(name)
+        self._report(results, module, self._checkpoint(trainer))
         weights = fingerprint([module])
         if was_scored and self._sink.keeper and weights != self._ended_with and repr(weights) != _scores.last:
             self._sink.keeper.note_restored(self._sink.metric)
