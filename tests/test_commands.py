@@ -166,18 +166,11 @@ def test_a_scripts_end_is_named(site, tmp_path, script, state, words):
 
 @pytest.mark.slow
 def test_a_silent_script_is_hung_at_its_own_line_and_has_a_memory_curve(site, tmp_path):
-    trial = sweep_of(site, tmp_path, "import signal\nsignal.pause()", stall_timeout="3s").trial(0)
+    """Its memory readings are no progress. If they were, their gaps would pass 3 s only after the time limit."""
+    keys = {"stall_timeout": "3s", "resources": {"time": "10s"}}
+    trial = sweep_of(site, tmp_path, "import signal\nsignal.pause()", **keys).trial(0)
     assert (trial.state, "at train.py:2" in trial.reason) == ("hung", True), trial.reason
     assert min(value for _, value in trial.curve("host_memory_mib")) > 0
-
-
-@pytest.mark.slow
-def test_a_scripts_memory_readings_are_no_progress(site, tmp_path):
-    """They come at 0.1 s, and then at gaps that grow by half; one of over 3 s would first come after 11 s."""
-    trial = sweep_of(site, tmp_path, "import signal\nsignal.pause()", stall_timeout="3s", resources={"time": 10}).trial(
-        0
-    )
-    assert trial.state == "hung"
 
 
 def test_one_line_reports_and_is_harmless_outside_a_sweep(site, tmp_path):

@@ -118,8 +118,8 @@ def test_two_halves_of_a_model_come_together(site, tmp_path):
 
 @pytest.mark.slow
 def test_a_first_epoch_is_no_baseline_where_the_hook_cannot_see_the_steps(site, tmp_path):
-    script = SCRIPT.format(each="", after="").replace("optimizer.step()", "pass").replace("0.5, 0.1", "0.05, 0.1")
-    assert sweep_of(site, tmp_path, script, metric={"summary": "best"}).best().value == 0.05
+    script = SCRIPT.format(each="", after="").replace("optimizer.step()", "pass").replace("0.5, 0.1", "0.09, 0.1")
+    assert sweep_of(site, tmp_path, script, metric={"summary": "best"}).best().value == 0.09
 
 
 @pytest.mark.parametrize(("steps", "value"), [((0, 100, 200), 0.7), ((0, 1, 2), 0.5)])
