@@ -1,5 +1,6 @@
 """The hook in a command's interpreter: what it lets sweepd know, and that the script cannot tell."""
 
+import ast
 import json
 import os
 import shutil
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 from support import notes_of, sweep_of, write
 from sweepd.hook import channel
-from sweepd.scripts.hooking import Argument, Frames, hooked
+from sweepd.scripts.hooking import PACKAGE, Argument, Frames, hooked
 
 OTHER_PYTHONS = [
     *Path.home().glob(".pyenv/versions/3.[78].*/bin/python"),
@@ -389,3 +390,10 @@ def test_of_several_ranks_the_first_is_heard(site, tmp_path, launcher):
     assert ([value for _, value in best.curve()], best.notes) == ([1, 0.5, 1 / 3], [])
     best.download(tmp_path / "best")
     assert list(torch.load(tmp_path / "best/weights.pt")) == ["weight"]
+
+
+def test_the_hook_is_written_for_python_3_7():
+    trees = [ast.parse(path.read_text(), feature_version=(3, 7)) for path in PACKAGE.glob("*.py")]
+    imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    modules = {getattr(node, "module", None) or node.names[0].name for node in imports if not getattr(node, "level", 0)}
+    assert (len(trees) > 5, modules - sys.stdlib_module_names) == (True, set())
