@@ -4,6 +4,7 @@ import difflib
 import json
 import re
 from collections.abc import Iterable, Mapping
+from typing import Protocol, TypeVar
 
 BYTE_UNITS = ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"]
 
@@ -13,6 +14,18 @@ _NUMBER = re.compile(
     rf"(?P<identifying>{_SOURCE_LINE}|\b(?:status|signal) \d+|\b[^\W\d]\w*)|0x[\da-f]+|\d[\d.,]*(?:e[+-]?\d+|x\d+)*"
 )
 _IDENTIFYING_EVIDENCE = ("cause", "operation", "module", "field", "memory", "during")
+
+
+class _Ended(Protocol):
+    @property
+    def state(self) -> str: ...
+    @property
+    def diagnosis(self) -> Mapping[str, object] | None: ...
+    @property
+    def reason(self) -> str | None: ...
+
+
+Trial = TypeVar("Trial", bound=_Ended)
 
 
 def nearest(word: object, candidates: Iterable[str]) -> str | None:
@@ -63,6 +76,15 @@ def cause_of(state: str, diagnosis: Mapping[str, object] | None, reason: str | N
         return signature(reason)
     marks = [str(diagnosis[key]) for key in _IDENTIFYING_EVIDENCE if diagnosis.get(key)]
     return signature(" ".join([*marks, *re.findall(_SOURCE_LINE, reason or "")]))
+
+
+def by_cause(trials: Iterable[Trial]) -> list[list[Trial]]:
+    """The trials that died, grouped by what killed them; the largest group first."""
+    groups: dict[tuple[str, str], list[Trial]] = {}
+    for trial in trials:
+        if (cause := cause_of(trial.state, trial.diagnosis, trial.reason)) is not None:
+            groups.setdefault((trial.state, cause), []).append(trial)
+    return sorted(groups.values(), key=len, reverse=True)
 
 
 def duration(seconds: float) -> str:

@@ -156,6 +156,7 @@ OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
         ("open('corpus/a.txt')", "failed", "add `data: [corpus]`"),
         ("import argparse; argparse.ArgumentParser().parse_args()", "failed", "unrecognized arguments: --x=1"),
         ("print('eval loss: 1')", "failed", "only `eval_loss`; did you mean `eval_loss`?"),
+        ("print('val_loss for 2 heads: 0.5 0.9')", "failed", 'not be read as it: "val_loss for 2 heads'),
         ("print('val_loss=1'); raise SystemExit(3)", "failed", "status 3"),
     ],
 )

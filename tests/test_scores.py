@@ -64,6 +64,22 @@ def test_a_function_that_is_out_of_time_completes_with_the_weights_of_its_value(
     assert (best.value > 3, best.value) == (True, weight_of(best, tmp_path))
 
 
+def test_fit_hands_back_the_plain_weights_of_its_best_validation(site, tmp_path):
+    code = """
+        import torch
+        def train(trial):
+            model = torch.nn.Linear(1, 1, bias=False)
+            model.weight.data.zero_()
+            x = torch.ones(4, 1)
+            loss = lambda model, batch: (model(batch[0]) - batch[1]).square().mean()
+            options = {"val_data": (x, x), "epochs": 9, "lr": 0.1, "optimizer": "sgd"}
+            trial.fit(torch.compile(model, backend="eager"), (x, 2 * x), loss, **options)
+    """
+    best = best_of(site, tmp_path, code, metric={"summary": "best"}, pruner="none")
+    assert best.value == pytest.approx((weight_of(best, tmp_path) - 1) ** 2, rel=1e-3)
+    assert best.value < best.curve()[-1][1] / 10
+
+
 def test_weights_load_into_the_plain_model_whatever_wrapped_it():
     def plain():
         return nn.ModuleDict({"module": nn.Linear(1, 1), "norm": nn.BatchNorm1d(1)})

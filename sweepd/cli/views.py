@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,7 +19,7 @@ from sweepd.settings import Settings
 from sweepd.spec import Constant, SweepSpec
 from sweepd.spec.description import parameter_rows, search_rows
 from sweepd.spec.yaml_values import as_yaml
-from sweepd.text import brief, cause_of, counted, duration, in_words, printable, shortened
+from sweepd.text import brief, by_cause, counted, duration, in_words, printable, shortened
 
 if TYPE_CHECKING:
     from sweepd.spec.load import LoadedSweep
@@ -199,7 +198,7 @@ def summary(info: SweepInfo, trials: Sequence[TrialInfo], settings: Settings) ->
     ]
     if info.counts:
         parts.append(Text.assemble("Outcomes: ", outcomes(info)))
-    causes = _by_cause(trials)
+    causes = by_cause(trials)
     if len(causes) > 1 or (causes and info.best):  # with no best trial, the sweep's reason gives the only cause
         parts.append(_pairs((state(alike[0].state), _cause(alike)) for alike in causes[:MOST_CAUSES]))
     if len(causes) > MOST_CAUSES:
@@ -214,15 +213,6 @@ def summary(info: SweepInfo, trials: Sequence[TrialInfo], settings: Settings) ->
     if info.best:
         parts += ["", best(info, info.best, settings.trial_folder(info.id, info.best.number))]
     return Group(*parts)
-
-
-def _by_cause(trials: Iterable[TrialInfo]) -> list[list[TrialInfo]]:
-    """The trials that died, grouped by cause, or by reasons that differ only in their numbers; the most first."""
-    groups: defaultdict[tuple[str, str], list[TrialInfo]] = defaultdict(list)
-    for trial in trials:
-        if (cause := cause_of(trial.state, trial.diagnosis, trial.reason)) is not None:
-            groups[trial.state, cause].append(trial)
-    return sorted(groups.values(), key=len, reverse=True)
 
 
 def _cause(alike: Sequence[TrialInfo]) -> str:

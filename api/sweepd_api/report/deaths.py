@@ -2,12 +2,12 @@
 
 import itertools
 import statistics
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from sweepd.protocol.report import Remark
-from sweepd.text import cause_of, counted, listed
+from sweepd.text import by_cause, counted, listed
 from sweepd_api.report.boundaries import CHANCE, Finding
 from sweepd_api.report.evidence import Evidence
 from sweepd_api.report.regions import Condition, Fate, Region, deadly_regions, exact_match
@@ -31,7 +31,7 @@ class Deaths(NamedTuple):
 
 
 def account(evidence: Evidence, unstable: Finding, out_of_memory: Finding) -> Deaths:
-    groups = _by_cause(evidence.rows)
+    groups = by_cause(evidence.rows)
     chance = CHANCE / max(sum(len(rows) > 1 for rows in groups[:MOST_CAUSES]), 1)
     causes = [_examine(evidence, rows, chance) for rows in groups[:MOST_CAUSES]]
     remarks = [Remark(text=" ".join(_describe(evidence, cause))) for cause in causes]
@@ -42,7 +42,7 @@ def account(evidence: Evidence, unstable: Finding, out_of_memory: Finding) -> De
     # One value can kill in several ways, none of which is frequent enough to show it.
     explained = [region for cause in causes for region in cause.regions]
     scattered = [row for rows in groups for row in rows if not any(each.holds(row.params) for each in explained)]
-    if len(_by_cause(scattered)) > 1 and (pooled := _examine(evidence, scattered, CHANCE / 2)).regions:
+    if len(by_cause(scattered)) > 1 and (pooled := _examine(evidence, scattered, CHANCE / 2)).regions:
         causes.append(pooled)
         remarks.append(Remark(text=" ".join(_where(evidence, pooled))))
 
@@ -52,15 +52,6 @@ def account(evidence: Evidence, unstable: Finding, out_of_memory: Finding) -> De
         remarks=[Remark(text=" ".join(tally)), *unstable.tables, *remarks] if tally else [],
         advice=_advice(evidence, [cause for cause in causes if cause.is_tested]),
     )
-
-
-def _by_cause(rows: Sequence[TrialRow]) -> list[list[TrialRow]]:
-    """The most frequent first."""
-    groups: defaultdict[tuple[str, str], list[TrialRow]] = defaultdict(list)
-    for row in rows:
-        if (cause := cause_of(row.state, row.diagnosis, row.reason)) is not None:
-            groups[row.state, cause].append(row)
-    return sorted(groups.values(), key=len, reverse=True)
 
 
 def _examine(evidence: Evidence, rows: list[TrialRow], chance: float) -> Cause:
@@ -84,7 +75,7 @@ def _examine(evidence: Evidence, rows: list[TrialRow], chance: float) -> Cause:
 
 def _tally(evidence: Evidence) -> Iterator[str]:
     started = [row for row in evidence.rows if row.state != "queued"]
-    states = Counter(row.state for rows in _by_cause(started) for row in rows)
+    states = Counter(row.state for rows in by_cause(started) for row in rows)
     among = f"the {'sweep' if any(row.is_extra for row in started) else 'search'}'s {counted(len(started), 'trial')}"
     if len(states) > 1:
         ways = listed(f"{count:,} {_verb(state, count)}" for state, count in states.most_common())
@@ -110,8 +101,8 @@ def _where(evidence: Evidence, cause: Cause) -> Iterator[str]:
         inside = [
             row for row in evidence.rows if row.ended_at and row.state != "cancelled" and region.holds(row.params)
         ]
-        states = {row.state for rows in _by_cause(inside) for row in rows}
-        dead, own = sum(map(len, _by_cause(inside))), sum(region.holds(row.params) for row in cause.rows)
+        states = {row.state for rows in by_cause(inside) for row in rows}
+        dead, own = sum(map(len, by_cause(inside))), sum(region.holds(row.params) for row in cause.rows)
         share = f"{dead:,} of the {len(inside):,}" if dead < len(inside) else "Both" if dead == 2 else f"All {dead:,}"
         verb = _verb(states.pop(), dead) if len(states) == 1 else "died"
         in_this_way = f", {own:,} of them in this way" if own < dead else ""

@@ -21,6 +21,7 @@ from sweepd.hook.weights import restored_note
 from sweepd.protocol import Outcome
 from sweepd.scripts.hooking import Frame, Frames, hooked
 from sweepd.spec.from_wandb import RUNTIME
+from sweepd.text import shortened
 from sweepd.trial.reporter import Link, Reporter
 from sweepd_workers.channel import Task
 from sweepd_workers.printout import Printout
@@ -115,8 +116,12 @@ class Script:
         if notes:
             self._link.tell(Findings(notes=notes))
         outcome = outcome_of_script(status, self._output.recent, self._task, self._memory, has_metric=value is not None)
-        if outcome.state != "completed" or value is None:
+        if outcome.state != "completed":
             return outcome
+        if value is None:  # the server says that it gave none, and adds this
+            lines = [note.evidence["line"] for note in notes if note.evidence.get("line")]
+            hint = f'This line could not be read as it: "{shortened(lines[0].strip(), 200)}".' if lines else None
+            return outcome.model_copy(update={"reason": hint})
         if self.sources.weights.ends_restored(value):
             self._reporter.note(*restored_note(self._reporter.rules.metric.name))
         with contextlib.suppress(OSError):
