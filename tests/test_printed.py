@@ -85,6 +85,20 @@ def test_a_line_gives_its_metrics(line, figures):
     assert read(line) == ([figures] if figures else [])
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "loss 0.58 acc 0.74 [val] loss 0.42 acc 0.86 [train]",
+        "val loss 0.38 (cls) 0.20 (box) 0.58 (total)",
+        "Validation loss 500 samples 0.58",
+        "val_loss: 5.8 e-1",
+    ],
+)
+def test_a_line_whose_first_number_is_not_the_value_is_doubted(line):
+    reader, _ = follow(line)
+    assert (reader.score(), [it.line for it in reader.doubts()]) == (None, [line])
+
+
 def test_prose_is_no_metric_during_the_training_either():
     assert read("loss 2\ntokens per iteration will be: 128\nthroughput: 300") == [{"loss": 2}, {"throughput": 300}]
 
@@ -286,6 +300,28 @@ def test_a_suggested_pattern_reads_its_line(variation):
             score = follow(log, **entry["metric"], pattern=doubt.pattern)[0].score()
             assert score.line == doubt.line, entry["name"]
     assert suggested >= 10
+
+
+@pytest.mark.parametrize(
+    ("log", "pattern"),
+    [
+        ("Epoch 1 | lr 0.1 | net1 val loss 0.8 | net2 val loss 0.7", r"net2\s+val\s+loss\s+(\S+)"),
+        ("val_loss: [0.9, 0.8, 0.7, 0.6, 0.5]", r"val_loss:\s+\[(?:\S+,\s+){4}(\S+)"),
+        ("Epoch 1 val_accuracy 0.7", None),
+        ("Epoch 1 loss 0.7", None),
+    ],
+)
+def test_a_suggested_pattern_is_short_and_takes_no_other_measure(log, pattern):
+    assert follow(log)[0].doubts()[0].pattern == pattern
+
+
+def test_lines_of_one_form_keep_their_own_numbers():
+    lines = "val_loss 0.5 acc 98/100 acc@1 0.1\nval_loss 0.4 acc 97/100 acc@5 0.2\nval_loss 0.3 0.3\nval_loss 0.2 0.1"
+    assert read(lines) == [
+        {"val_loss": 0.5, "acc": 0.98, "acc@1": 0.1},
+        {"val_loss": 0.4, "acc": 0.97, "acc@5": 0.2},
+        {"val_loss": 0.3},
+    ]
 
 
 PIECES = [*"\r\n\x1b\x08{}[]()'\":=|/,.-% 09", "val", "loss", "epoch", "nan", "1e999", "%|", "tensor(", "\x1b[", "٣"]

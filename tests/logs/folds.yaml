@@ -129,7 +129,6 @@
 - name: a summary with no name
   metric: {name: val_acc, goal: maximize, summary: last}
   score: 0.85
-  ambiguous: true
   log: |
     fold 1 val_acc 0.80
     fold 2 val_acc 0.90
@@ -164,3 +163,68 @@
     | 1    | 0.60     | 0.80    |
     | 2    | 0.40     | 0.90    |
     | mean | 0.50     | 0.85    |
+
+- name: a nameless average of folds
+  metric: {name: val_acc, goal: maximize, summary: last}
+  score: 74.1
+  log: |
+    K-fold with k=4, shuffle seed 7
+    FOLD 0
+    --------------------------------
+    Starting epoch 1, loss 0.525
+    Starting epoch 2, loss 0.280
+    Val acc for fold 0: 72.74 %
+    FOLD 1
+    --------------------------------
+    Starting epoch 1, loss 0.505
+    Starting epoch 2, loss 0.252
+    Val acc for fold 1: 74.45 %
+    FOLD 2
+    --------------------------------
+    Starting epoch 1, loss 0.396
+    Starting epoch 2, loss 0.201
+    Val acc for fold 2: 74.05 %
+    FOLD 3
+    --------------------------------
+    Starting epoch 1, loss 0.478
+    Starting epoch 2, loss 0.239
+    Val acc for fold 3: 75.16 %
+    K-FOLD CROSS VALIDATION RESULTS FOR 4 FOLDS
+    --------------------------------
+    Fold 0: 72.74 %
+    Fold 1: 74.45 %
+    Fold 2: 74.05 %
+    Fold 3: 75.16 %
+    Average: 74.10 %
+
+- name: a row of deviations
+  metric: {name: f1, goal: maximize, summary: last}
+  score: 0.7735
+  log: |
+    Model: ExtraTreesClassifier
+          Accuracy     AUC  Recall   Prec.      F1
+    Fold                                          
+    0       0.8015  0.9055  0.7514  0.7844  0.7675
+    1       0.7618  0.8926  0.7119  0.7424  0.7268
+    2       0.8317  0.9175  0.7854  0.8163  0.8005
+    3       0.8270  0.9221  0.7866  0.8156  0.8009
+    4       0.8021  0.9064  0.7586  0.7855  0.7718
+    Mean    0.8048  0.9088  0.7588  0.7888  0.7735
+    Std     0.0248  0.0103  0.0273  0.0271  0.0272
+
+- name: lettered folds
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.7
+  log: |
+    Fold A val_loss 0.9
+    Fold B val_loss 0.5
+    Mean: 0.7
+
+- name: an average of something else
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.7
+  ambiguous: true
+  log: |
+    Fold 1 val_loss 0.9
+    Fold 2 val_loss 0.5
+    Average: 12.5

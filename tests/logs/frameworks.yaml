@@ -662,3 +662,102 @@
     wandb: Run summary:
     wandb:      epoch 2
     wandb:   val_loss 0.31208
+
+- name: catboost with no measure
+  metric: {name: test_loss, goal: minimize, summary: best}
+  score: 0.7118804
+  log: |
+    Learning rate set to 0.0871
+    0:	learn: 1.4080524	test: 1.2214806	best: 1.2214806 (0)	total: 61ms	remaining: 244ms
+    1:	learn: 0.9901133	test: 0.9457111	best: 0.9457111 (1)	total: 122ms	remaining: 183ms
+    2:	learn: 0.7389142	test: 0.7973639	best: 0.7973639 (2)	total: 183ms	remaining: 122ms
+    3:	learn: 0.5954552	test: 0.7118804	best: 0.7118804 (3)	total: 244ms	remaining: 61ms
+    4:	learn: 0.5053351	test: 0.7546977	best: 0.7118804 (3)	total: 305ms	remaining: 0ms
+
+    bestTest = 0.7118804
+    bestIteration = 3
+
+    Shrink model to first 4 iterations.
+
+- name: a variant in brackets
+  metric: {name: dev_f1, goal: maximize, summary: last}
+  score: 0.7952
+  log: |
+    2024-12-01 05:30:11,466 Corpus: 5000 train + 500 dev + 500 test sentences
+    2024-12-01 05:30:24,068 EPOCH 1 done: loss 1.6063 - lr: 0.100000
+    2024-12-01 05:30:36,575 DEV : loss 1.396755896499516 - f1-score (micro avg)  0.6819
+    2024-12-01 05:30:39,906  - 0 epochs without improvement
+    2024-12-01 05:30:51,038 EPOCH 2 done: loss 1.1283 - lr: 0.100000
+    2024-12-01 05:31:04,141 DEV : loss 1.0825165400794066 - f1-score (micro avg)  0.7657
+    2024-12-01 05:31:05,970  - 0 epochs without improvement
+    2024-12-01 05:31:17,547 EPOCH 3 done: loss 0.8529 - lr: 0.100000
+    2024-12-01 05:31:28,195 DEV : loss 0.9075670192371917 - f1-score (micro avg)  0.8073
+    2024-12-01 05:31:37,998  - 0 epochs without improvement
+    2024-12-01 05:31:49,313 EPOCH 4 done: loss 0.6785 - lr: 0.100000
+    2024-12-01 05:31:52,233 DEV : loss 0.9586723670387219 - f1-score (micro avg)  0.7952
+    2024-12-01 05:31:59,608  - 1 epochs without improvement
+
+- name: a list of classes beside the mean
+  metric: {name: mean_iou, goal: maximize, summary: last}
+  score: 55.8
+  log: |
+    Namespace(dataset='voc', model='fcn_resnet50', aux_loss=True, lr=0.02)
+    Epoch: [0] Total time: 0:06:11
+    Test: Total time: 0:00:48
+    global correct: 69.6
+    average row correct: ['93.5', '57.6', '50.6']
+    IoU: ['63.6', '44.6', '40.6']
+    mean IoU: 49.6
+    Epoch: [1] Total time: 0:06:12
+    Test: Total time: 0:00:48
+    global correct: 77.1
+    average row correct: ['96.4', '65.1', '58.1']
+    IoU: ['71.1', '52.1', '48.1']
+    mean IoU: 57.1
+    Epoch: [2] Total time: 0:06:13
+    Test: Total time: 0:00:48
+    global correct: 75.8
+    average row correct: ['94.4', '63.8', '56.8']
+    IoU: ['69.8', '50.8', '46.8']
+    mean IoU: 55.8
+
+- name: coco's block
+  metric: {name: AP, goal: maximize, summary: last}
+  score: 0.442
+  ambiguous: true
+  log: |
+    loading annotations into memory...
+    index created!
+    Epoch: [0]  [59/60]  eta: 0:00:00  lr: 0.005000  loss: 2.0261 (1.7158)  loss_classifier: 0.6078 (0.5147)  loss_box_reg: 1.0130 (0.8579)
+    Accumulating evaluation results...
+    DONE (t=0.02s).
+    IoU metric: bbox
+     Average Precision  (AP) @[ IoU=0.50:0.95 | area=   all | maxDets=100 ] = 0.399
+     Average Precision  (AP) @[ IoU=0.50      | area=   all | maxDets=100 ] = 0.618
+     Average Precision  (AP) @[ IoU=0.75      | area=   all | maxDets=100 ] = 0.439
+     Average Precision  (AP) @[ IoU=0.50:0.95 | area= small | maxDets=100 ] = -1.000
+     Average Precision  (AP) @[ IoU=0.50:0.95 | area=medium | maxDets=100 ] = 0.292
+     Average Precision  (AP) @[ IoU=0.50:0.95 | area= large | maxDets=100 ] = 0.419
+     Average Recall     (AR) @[ IoU=0.50:0.95 | area=   all | maxDets=100 ] = 0.478
+    Epoch: [1]  [59/60]  eta: 0:00:00  lr: 0.005000  loss: 1.2885 (1.2163)  loss_classifier: 0.3866 (0.3649)  loss_box_reg: 0.6443 (0.6081)
+    Accumulating evaluation results...
+    DONE (t=0.02s).
+    IoU metric: bbox
+     Average Precision  (AP) @[ IoU=0.50:0.95 | area=   all | maxDets=100 ] = 0.450
+     Average Precision  (AP) @[ IoU=0.50      | area=   all | maxDets=100 ] = 0.698
+     Average Precision  (AP) @[ IoU=0.75      | area=   all | maxDets=100 ] = 0.495
+     Average Precision  (AP) @[ IoU=0.50:0.95 | area= small | maxDets=100 ] = -1.000
+     Average Precision  (AP) @[ IoU=0.50:0.95 | area=medium | maxDets=100 ] = 0.330
+     Average Precision  (AP) @[ IoU=0.50:0.95 | area= large | maxDets=100 ] = 0.473
+     Average Recall     (AR) @[ IoU=0.50:0.95 | area=   all | maxDets=100 ] = 0.540
+    Epoch: [2]  [59/60]  eta: 0:00:00  lr: 0.005000  loss: 1.0184 (0.9106)  loss_classifier: 0.3055 (0.2732)  loss_box_reg: 0.5092 (0.4553)
+    Accumulating evaluation results...
+    DONE (t=0.02s).
+    IoU metric: bbox
+     Average Precision  (AP) @[ IoU=0.50:0.95 | area=   all | maxDets=100 ] = 0.442
+     Average Precision  (AP) @[ IoU=0.50      | area=   all | maxDets=100 ] = 0.686
+     Average Precision  (AP) @[ IoU=0.75      | area=   all | maxDets=100 ] = 0.487
+     Average Precision  (AP) @[ IoU=0.50:0.95 | area= small | maxDets=100 ] = -1.000
+     Average Precision  (AP) @[ IoU=0.50:0.95 | area=medium | maxDets=100 ] = 0.324
+     Average Precision  (AP) @[ IoU=0.50:0.95 | area= large | maxDets=100 ] = 0.464
+     Average Recall     (AR) @[ IoU=0.50:0.95 | area=   all | maxDets=100 ] = 0.531

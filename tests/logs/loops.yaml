@@ -335,7 +335,6 @@
 - name: graph network
   metric: {name: val_acc, goal: maximize, summary: last}
   score: 0.792
-  ambiguous: true
   log: |
     Epoch: 001, Loss: 1.9410, Train: 0.4500, Val: 0.3120, Test: 0.3300
     Epoch: 002, Loss: 1.1020, Train: 0.9500, Val: 0.7920, Test: 0.8010
@@ -604,3 +603,81 @@
   log: |
     pass 1 done, word error rate 22.9%
     pass 2 done, word error rate 14.2%
+
+- name: splits with no measure
+  metric: {name: val_acc, goal: maximize, summary: last}
+  score: 0.7591
+  log: |
+    Data(x=[2708, 1433], edge_index=[2, 10556], y=[2708])
+    Epoch: 050, Loss: 1.1299, Train: 0.5766, Val: 0.6259, Test: 0.6107
+    Epoch: 100, Loss: 0.8029, Train: 0.6764, Val: 0.6964, Test: 0.6835
+    Epoch: 150, Loss: 0.6016, Train: 0.7362, Val: 0.7358, Test: 0.7254
+    Epoch: 200, Loss: 0.4841, Train: 0.7704, Val: 0.7562, Test: 0.7417
+    Epoch: 250, Loss: 0.4104, Train: 0.7933, Val: 0.7686, Test: 0.7541
+    Epoch: 300, Loss: 0.3694, Train: 0.8043, Val: 0.7591, Test: 0.7403
+    Median time per epoch: 0.0061s
+
+- name: splits with arrows
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.448
+  log: |
+    warm start from base.ckpt
+    ep 1 ▸ train 0.8363 ▸ val 0.7244  ▸ 12s
+    ep 2 ▸ train 0.5896 ▸ val 0.5633 (↓ 0.1611) ▸ 11s
+    ep 3 ▸ train 0.4405 ▸ val 0.4737 (↓ 0.0896) ▸ 12s
+    ep 4 ▸ train 0.3592 ▸ val 0.4243 (↓ 0.0495) ▸ 11s
+    ep 5 ▸ train 0.2996 ▸ val 0.4480 (↑ 0.0237) ▸ 11s
+
+- name: bars named by split and epoch
+  metric: {name: val_acc, goal: maximize, summary: last}
+  score: 0.833
+  ambiguous: true
+  log: "device = cuda\n\rTrain 1/4:  50%|█████     | 98/196 [00:10<00:10, 9.41it/s, acc=0.661, loss=1.003]\rTrain 1/4:\
+    \ 100%|██████████| 196/196 [00:21<00:00, 9.29it/s, acc=0.663, loss=1.072]\n\rVal 1/4:  50%|█████     | 20/40 [00:02<00:02,\
+    \ 9.07it/s, acc=0.740, loss=0.730]\rVal 1/4: 100%|██████████| 40/40 [00:04<00:00, 9.37it/s, acc=0.723, loss=0.777]\n\
+    \rTrain 2/4:  50%|█████     | 98/196 [00:10<00:10, 9.06it/s, acc=0.769, loss=0.744]\rTrain 2/4: 100%|██████████|\
+    \ 196/196 [00:21<00:00, 9.23it/s, acc=0.750, loss=0.684]\n\rVal 2/4:  50%|█████     | 20/40 [00:02<00:02, 9.48it/s,\
+    \ acc=0.821, loss=0.568]\rVal 2/4: 100%|██████████| 40/40 [00:04<00:00, 9.19it/s, acc=0.804, loss=0.605]\n\rTrain\
+    \ 3/4:  50%|█████     | 98/196 [00:10<00:10, 9.59it/s, acc=0.818, loss=0.484]\rTrain 3/4: 100%|██████████| 196/196\
+    \ [00:21<00:00, 9.26it/s, acc=0.836, loss=0.481]\n\rVal 3/4:  50%|█████     | 20/40 [00:02<00:02, 9.53it/s, acc=0.864,\
+    \ loss=0.476]\rVal 3/4: 100%|██████████| 40/40 [00:04<00:00, 9.19it/s, acc=0.847, loss=0.506]\n\rTrain 4/4:  50%|█████\
+    \     | 98/196 [00:10<00:10, 9.41it/s, acc=0.868, loss=0.392]\rTrain 4/4: 100%|██████████| 196/196 [00:21<00:00,\
+    \ 9.08it/s, acc=0.857, loss=0.448]\n\rVal 4/4:  50%|█████     | 20/40 [00:02<00:02, 9.21it/s, acc=0.850, loss=0.502]\r\
+    Val 4/4: 100%|██████████| 40/40 [00:04<00:00, 9.18it/s, acc=0.833, loss=0.534]\n"
+
+- name: the split as a key
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.58
+  curve: [0.58]
+  log: |
+    {"loss": 0.58, "split": "val", "epoch": 1}
+    {"loss": 0.42, "split": "train", "epoch": 1}
+
+- name: splits on lines of their own
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.58
+  log: |
+    Epoch 1
+    Train: 0.91
+    Val: 0.82
+    Epoch 2
+    Train: 0.42
+    Val: 0.58
+
+- name: nameless values that rise
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: null
+  ambiguous: true
+  log: |
+    Epoch 1 train: 0.55 val: 0.61
+    Epoch 2 train: 0.86 val: 0.74
+
+- name: running values with no count
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.58
+  curve: [0.58]
+  log: |
+    Epoch 1
+    running val loss 0.1
+    running val loss 0.9
+    val loss 0.58

@@ -478,3 +478,145 @@
     val_acc: 0.8
     class 0 val_acc: 0.7
     class 1 val_acc: 0.9
+
+- name: a restored value after nameless ones
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.9951
+  ambiguous: true
+  log: |
+    ReduceLROnPlateau(patience=1), stop after 3 bad epochs
+    Epoch  1 :: train=1.51662 :: val=1.31783
+    Epoch  2 :: train=1.07004 :: val=1.02212
+    Epoch  3 :: train=0.80073 :: val=0.85642
+    Epoch  4 :: train=0.64258 :: val=0.90360
+    val loss has not improved for 1 epoch(s) (best: 0.85642)
+    Epoch  5 :: train=0.54713 :: val=0.94847
+    Epoch 00005: reducing learning rate of group 0 to 1.0000e-04.
+    val loss has not improved for 2 epoch(s) (best: 0.85642)
+    Epoch  6 :: train=0.48436 :: val=0.99510
+    val loss has not improved for 3 epoch(s) (best: 0.85642)
+    Stopping early. Restoring weights from epoch 3 (val loss 0.85642)
+
+- name: a list of each epoch's value
+  metric: {name: val_acc, goal: maximize, summary: last}
+  score: 0.8226
+  log: |
+    starting
+    epoch 1 done (24s)
+    epoch 2 done (24s)
+    epoch 3 done (23s)
+    epoch 4 done (25s)
+    epoch 5 done (24s)
+    epoch 6 done (23s)
+    train_acc: [0.6162, 0.7181, 0.7818, 0.8164, 0.8398, 0.8529]
+    val_acc: [0.6665, 0.7413, 0.7804, 0.8035, 0.8164, 0.8226]
+
+- name: infinity before the training
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.58
+  curve: [0.82, 0.54, 0.58]
+  log: |
+    Starting with val_loss = inf
+    Epoch 1 val_loss 0.82
+    Epoch 2 val_loss 0.54
+    Epoch 3 val_loss 0.58
+
+- name: nan at epoch 0
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.58
+  ambiguous: true
+  curve: [0.82, 0.54, 0.58]
+  log: |
+    Epoch 0 train_loss nan val_loss nan
+    Epoch 1 val_loss 0.82
+    Epoch 2 val_loss 0.54
+    Epoch 3 val_loss 0.58
+
+- name: nan in batches that are ignored
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.58
+  ambiguous: true
+  curve: [0.82, 0.54, 0.58]
+  log: |
+    Epoch 1: val_loss is NaN for 2 of 50 batches, ignoring them
+    Epoch 1 val_loss 0.82
+    Epoch 2 val_loss 0.54
+    Epoch 3 val_loss 0.58
+
+- name: an earlier value under the last epoch
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.58
+  curve: [0.82, 0.54, 0.58]
+  log: |
+    Epoch 1 val_loss 0.82
+    Epoch 2 val_loss 0.54
+    Epoch 3 val_loss 0.58
+    Epoch 3: keeping checkpoint with val_loss 0.54
+
+- name: the test set under the metric's name
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.58
+  ambiguous: true
+  curve: [0.82, 0.54, 0.58]
+  log: |
+    Epoch 1 val_loss 0.82
+    Epoch 2 val_loss 0.54
+    Epoch 3 val_loss 0.58
+    Test results:
+    val_loss: 0.66
+
+- name: a second value after the last epoch's
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.58
+  ambiguous: true
+  log: |
+    Epoch 1
+    val_loss 0.82
+    Epoch 2
+    val_loss 0.58
+    Now we run the same code on the other data
+    val_loss 0.66
+
+- name: a signed change
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.58
+  ambiguous: true
+  curve: [0.82, 0.54, 0.58]
+  log: |
+    Epoch 1 val_loss 0.82
+    Epoch 2 val_loss 0.54
+    Epoch 3 val_loss 0.58
+    val_loss +0.04
+
+- name: divergence in words
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: .nan
+  ambiguous: true
+  curve: [0.82, 0.54, 0.58]
+  log: |
+    Epoch 1 val_loss 0.82
+    Epoch 2 val_loss 0.54
+    Epoch 3 val_loss 0.58
+    NaN loss detected, exiting
+
+- name: names after their numbers
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.58
+  log: |
+    Epoch 1: 0.82 val_loss | 0.61 val_acc
+    Epoch 2: 0.58 val_loss | 0.74 val_acc
+
+- name: an epoch with no validation
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.58
+  curve: [0.58]
+  log: |
+    Epoch 1 (no val) loss 0.91
+    Epoch 2 val loss 0.58
+
+- name: a training loss after a validation accuracy
+  metric: {name: val_loss, goal: minimize, summary: last}
+  score: 0.58
+  curve: [0.58]
+  log: |
+    Epoch 1 val acc 0.74, loss 0.42, val loss 0.58

@@ -1,14 +1,15 @@
 """Decides which of the printed values stand for the sweep's metric, and what may be wrong with that choice."""
 
-import dataclasses
 import math
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from sweepd.scripts.printed import names
 from sweepd.scripts.printed.doubts import SEVERAL, UNCLEAR, Doubt, Unread, UnreadLines, quoted
 from sweepd.scripts.printed.fields import Field, is_stalled, is_wordy
-from sweepd.scripts.printed.lines import Line, Number, numbers_of
+from sweepd.scripts.printed.lines import Line, Number, has_decimal_comma, numbers_of
 from sweepd.scripts.printed.names import HELD_OUT, Fit, Wanted, meaning, terms
 from sweepd.scripts.printed.progress import Counters, Place, Progress
 from sweepd.scripts.printed.scanner import Scan
@@ -19,7 +20,9 @@ MOST_SERIES = 50
 
 _TRAINING_LOSSES = meaning("loss"), meaning("train loss")
 _STRAY = "it is unclear whether its number is the metric's value"
-_EXACT = Fit(False, False, 0, (), "")
+_DIVERGED = re.compile(r"(?i)(?<!no )\b(?:nan|non-?finite) \w*loss|loss (?:\w+ )?(?:diverged|exploded|not finite)")
+_SKIPPED = names.vocabulary("skip skipping skipped ignoring ignored")
+_GIVEN = Key(Fit(False, False, 0, (), ""), Basis.EVALUATION)
 
 
 class Score(NamedTuple):
@@ -48,14 +51,13 @@ class Candidates:
         self._strays: dict[str, Value] = {}
         self._nan_loss: Value | None = None  # the line of the last training loss, if that was not finite
         self._last_place = Place()
+        self._bare_training: Field | None = None
 
     def hear_pattern(self, blank: Value, scan: Scan, found: dict[str, Number | None]) -> None:
         name = self._metric.name
         if number := found.get(name):
             is_untrained = blank.place.step == 0 and not self._progress.has_epochs
-            self._of(Key(_EXACT, Basis.EVALUATION)).add(
-                dataclasses.replace(blank, number=number, is_untrained=is_untrained)
-            )
+            self._of(_GIVEN).add(replace(blank, number=number, is_untrained=is_untrained))
         elif name in found:
             self._unread.add(blank, "what the pattern takes from it is no number", [])
         elif not self._series:
@@ -64,7 +66,12 @@ class Candidates:
     def hear(self, blank: Value, scan: Scan, fields: list[Field], *, is_past: bool, is_preamble: bool) -> list[Field]:
         """`blank` says where the line is. Returns the fields that were taken as running values."""
         self._note(blank, scan, fields, is_preamble=is_preamble)
-        fitting = [(fit, field) for field in fields if (fit := self._fit(field))][:MOST_SERIES]
+        fitting = [(fit, field) for field in fields if (fit := self._wanted.fit(field.label))][:MOST_SERIES]
+        if not fitting:
+            self._hear_nameless(blank, scan, [] if is_past else fields)
+            return []
+        named = {it.label.meaning for _, it in fitting if it.label.split_from == "name"}  # these outrank the inferred
+        fitting = [(fit, it) for fit, it in fitting if it.label.split_from == "name" or it.label.meaning not in named]
         plain = {fit for fit, field in fitting if not self._qualifiers(field) - {"new"}}
         taken: dict[Key, Field] = {}
         for fit, field in fitting:
@@ -72,9 +79,7 @@ class Candidates:
             is_recalled = is_past and not qualifiers & names.RESTORED
             key = Key(fit, Basis.BEST if is_recalled else self._basis(fit, value, scan, field))
             if field.is_unclear:
-                numbers = [it for it in numbers_of(scan.text[: field.end]) if it.start >= field.number.start]
-                if not self._is_known(numbers[-2:]):
-                    self._unread.add(blank, SEVERAL, numbers[::-1])
+                self._hear_several(key, value, scan, field)
             elif fit in plain and qualifiers & names.MEAN and not scan.counters.inner:
                 continue  # a moving average beside the value itself
             elif key in taken and key.basis != Basis.BEST and not (qualifiers & names.MEAN or field.is_change):
@@ -84,16 +89,50 @@ class Candidates:
                 second = None if value.is_mean or key.basis == Basis.BEST else field.second
                 if second and not self._is_known([second]):
                     self._unread.add(blank, SEVERAL, [second])
-                if field.number.has_decimal_comma:
+                if has_decimal_comma(field.number.text):
                     self._unread.add(blank, "its number has a comma", [field.number])
                 taken[key] = field
                 self._add(key, value, scan, field)
         leader = self._leader() if taken else None
         return [field for key, field in taken.items() if key == leader and not self._qualifiers(field) & names.BEST]
 
+    def _hear_nameless(self, blank: Value, scan: Scan, fields: list[Field]) -> None:
+        """`train 0.5, val 0.6`, and the `Average: 0.7` that closes a list of folds, do not name their measure."""
+        bare = {it.label.meaning: it for it in fields if not it.is_unclear}
+        split, mean = self._wanted.split, self._unread.last_mean
+        training = self._bare_training = bare.get(meaning("train"), self._bare_training)
+        if training and split in HELD_OUT and (field := bare.get(meaning(split))):
+            is_other = self._wanted.is_named_by(scan.text) or re.search(r"(?i)time\W*tr", scan.text)
+            value = replace(self._value(blank, scan, field), training=None if is_other else training.number)
+            self._add(Key(Fit(True, False, 0, (), split, is_bare=True), Basis.EVALUATION), value, scan, field)
+        elif mean and mean.serial == blank.serial and (key := self._leader()):
+            series, number = self._series[key], mean.numbers[0]
+            if series.has_mean(number) and meaning(scan.text).split in ("", key.fit.split):
+                series.closing = [replace(blank, number=number, is_mean=True)]
+
+    def _hear_several(self, key: Key, value: Value, scan: Scan, field: Field) -> None:
+        """A list is the metric's history if nothing else has given the metric, and it has a value for each epoch."""
+        numbers = [it for it in numbers_of(scan.text[: field.end]) if it.start >= field.number.start]
+        leader, epochs = self._leader(), value.place.in_epochs
+        is_first = not (leader or [*self._unread] or value.place.run or value.is_wordy or scan.counters.has_any)
+        if is_first and epochs and 2 < epochs.position == len(numbers) and not (key.fit.extras or field.label.loose):
+            for done, number in enumerate(numbers, 1):
+                place = Place(epoch=done, in_epochs=epochs._replace(position=done))
+                self._of(key).add(replace(value, number=number, place=place))
+        elif not (self._is_known(numbers[-2:]) or (leader and leader.fit.is_distant < key.fit.is_distant)):
+            self._unread.add(value, SEVERAL, numbers[::-1], is_preamble=key.fit.is_distant and not leader)
+
+    def _is_guess(self, key: Key) -> bool:
+        """A value with no measure's name is the metric if the training's own value beside it moves towards the goal."""
+        series, cost = self._series[key], self._metric.cost
+        first, last = (it and it.training for it in (series.first, series.last))
+        improves = first and last and cost(last.value) < cost(first.value)
+        return key.fit.is_bare and not (improves and len(series.shapes) == 1)
+
     def _note(self, blank: Value, scan: Scan, fields: list[Field], *, is_preamble: bool) -> None:
         """What the line says that is no value of the metric, but may bear on a doubt."""
         self._last_place = blank.place
+        self._unread.lines.append(blank.line)
         if is_stalled(scan.text):
             self._last_stall = blank.serial
         if scan.unread is not None and not self._is_known(scan.unread):
@@ -103,15 +142,11 @@ class Candidates:
             self._unread.note_near_misses(blank, scan)
         if self._progress.run:
             self._unread.note_mean(blank, scan)
+        if not fields and _DIVERGED.search(scan.text):
+            self._nan_loss = blank
         for field in fields:
             if field.label.meaning in _TRAINING_LOSSES:
                 self._nan_loss = None if math.isfinite(field.number.value) else blank
-
-    def _fit(self, field: Field) -> Fit | None:
-        label, said = field.label, field.label.meaning
-        if not said.split and self._wanted.split in HELD_OUT and said.qualifiers & names.OVER_RUNS:  # `CV loss`
-            label = label._replace(meaning=said._replace(split=self._wanted.split))
-        return self._wanted.fit(label)
 
     def _qualifiers(self, field: Field) -> frozenset[str]:
         return field.label.meaning.qualifiers - self._wanted.qualifiers
@@ -121,12 +156,14 @@ class Candidates:
         has_mean = field.second is not None and counters.inner is not None  # `70.1 (71.5)`: the batch, and all so far
         is_first = self._leader() is None or bool(counters.fold) or "initial" in qualifiers
         is_at_start = counters.step is not None and blank.place.step == 0 and not blank.place.epoch
-        words = [
-            word for word in terms(scan.text[: field.number.start]) if word.isalpha() and word not in ("nan", "inf")
-        ]
+        words = [it for it in terms(scan.text[: field.number.start]) if it.isalpha() and it not in ("nan", "inf")]
         is_untrained = is_at_start or (is_first and bool(qualifiers & names.INITIAL))
         is_summary = field.has_spread or bool(qualifiers & (names.MEAN | names.FINAL))
-        return dataclasses.replace(
+        is_of_test = "test" in (scan.heading, *words) and self._wanted.split == "val"
+        is_relative = field.number.text[0] == "+" or (field.number.unit == "%" and "loss" in self._wanted.core)
+        is_odd = field.is_wordy or is_of_test or is_relative
+        words += ["test"] * is_of_test
+        return replace(
             blank,
             number=field.second if has_mean and field.second else field.number,
             shape=" ".join([*words[-12:], "fold" * bool(counters.fold), "epoch" * bool(counters.epoch)]),
@@ -134,16 +171,17 @@ class Candidates:
             is_change=field.is_change or {"new", "best"} <= qualifiers,
             is_mean=has_mean or counters.is_keras or field.has_spread or bool(qualifiers & names.MEAN),
             is_untrained=is_untrained,
-            is_wordy=not (counters.has_any or counters.fold) and (field.is_wordy or is_wordy(scan.text, scan.fields)),
+            is_wordy=not (counters.has_any or counters.fold) and (is_odd or is_wordy(scan.text, scan.fields)),
             is_closing=is_summary and not (counters.has_any or counters.fold or is_untrained),
         )
 
     def _basis(self, fit: Fit, value: Value, scan: Scan, field: Field) -> Basis:
         counters, qualifiers, progress = scan.counters, self._qualifiers(field), self._progress
-        is_restored = qualifiers & names.RESTORED and self._leader() is not None
-        if qualifiers & names.BEST and not (value.is_change or is_restored or self._is_over_runs(field)):
-            return Basis.BEST
-        if qualifiers & names.RESTORED and not is_restored:  # what an earlier run had reached
+        is_over_runs = field.has_spread or qualifiers & (names.MEAN | names.OVER_RUNS)
+        if qualifiers & names.RESTORED:
+            if self._leader() is None:  # what an earlier run had reached
+                return Basis.BEST
+        elif qualifiers & names.BEST and not (value.is_change or is_over_runs):
             return Basis.BEST
         if "batch" in qualifiers or value.shape in self._batch_shapes:
             return Basis.BATCH
@@ -159,42 +197,40 @@ class Candidates:
         if counters.is_evaluating and counters.is_bar:
             return Basis.BATCH
         batches = self._series.get(Key(fit, Basis.BATCH))
-        said = [it.label for it in scan.fields]
-        is_beside_training = any(
-            it.name == "v_num" or it.meaning.split == "train" or it.meaning == meaning("loss") for it in said
-        )
+        said = [it.label.meaning for it in scan.fields]
+        is_beside_training = "v_num" in scan.text or any(it.split == "train" or it == meaning("loss") for it in said)
         if is_beside_training or (count.is_complete and batches is None and (counters.epoch or not counters.is_bar)):
             return Basis.EVALUATION
         is_in_loop = counters.is_bar or counters.is_evaluating or counters.is_batch_named or counters.epoch
         return Basis.BATCH if is_in_loop else Basis.EVALUATION
-
-    def _is_over_runs(self, field: Field) -> bool:
-        qualifiers = self._qualifiers(field)
-        return field.has_spread or bool(qualifiers & (names.MEAN | names.OVER_RUNS))
 
     def _add(self, key: Key, value: Value, scan: Scan, field: Field) -> None:
         counters, qualifiers = scan.counters, self._qualifiers(field)
         if key.basis == Basis.BEST:
             if value.is_finite:
                 self._of(key).add(value)
+                self._restored = value if qualifiers & names.RESTORED and value.place.epoch else self._restored
+            return
+        if not value.is_finite and _SKIPPED.intersection(terms(scan.text)) and key.basis != Basis.BATCH:
+            self._unread.add(value, _STRAY, [])
             return
         if key.basis == Basis.BATCH:
             self._of(key).add_batch(value)
             if self._wanted.is_training_loss and self._of(key).has_nan_batches():
                 self._of(key).end_pass()
             return
-        if value.is_closing and self._add_closing(key, value, is_sure=bool(qualifiers & names.FINAL)):
-            return
-        if self._is_placeholder(key, value, scan):
+        is_closing = value.is_closing and self._add_closing(key, value, is_sure=bool(qualifiers & names.FINAL))
+        if is_closing or self._is_placeholder(key, value, scan):
             return
         series = self._of(key)
         if self._sums_up_steps(series, value, counters, field):
             series = self._demote(key)
-        if qualifiers & names.RESTORED and series.last and not value.number.agrees_with(series.last.number):
+        last = series.last or self._series[self._leader() or key].last
+        if qualifiers & names.RESTORED and last and not value.number.agrees_with(last.number):
             self._restored = value
             if self._is_known([value.number]):  # it recalls the checkpoint's score, and has not measured it again
                 return
-        elif self._is_stray(series, value, scan):
+        elif last and self._is_stray(series, last, value, scan):
             return
         if series.closing:
             series = self._reopen(key, value)
@@ -215,16 +251,15 @@ class Candidates:
         is_within = series.lowest < value.number.value < series.highest
         return is_one_epoch and is_within and not value.number.agrees_with(last.number)
 
-    def _is_stray(self, series: Series, value: Value, scan: Scan) -> bool:
-        """A line of a new form, with no counter, may recall an earlier value or speak of something else."""
-        if not series.last or value.shape in series.shapes or scan.counters.has_any or value.is_change:
+    def _is_stray(self, series: Series, last: Value, value: Value, scan: Scan) -> bool:
+        """A line of a new form, with no training before it, may recall an earlier value or speak of something else."""
+        is_later = scan.counters.inner or (scan.counters.epoch and value.place != last.place)
+        if value.shape in series.shapes or is_later or value.is_change or value.number.agrees_with(last.number):
             return False
         words = terms(scan.text)
-        if value.number.agrees_with(series.last.number) or not (value.is_wordy or "best" in words):
-            return False
-        if self._is_known([value.number]):
+        if (value.is_wordy or value.has_epoch or "best" in words) and self._is_known([value.number]):
             return True
-        if not value.is_wordy or not (value.is_finite or {"batch", "skipping", "skipped"}.intersection(words)):
+        if not (value.is_wordy and series.last and (value.is_finite or "batch" in words)):
             return False
         if value.is_finite and (earlier := self._strays.pop(value.shape, None)):  # it is a regular line after all
             self._unread.withdraw(earlier)
@@ -258,9 +293,7 @@ class Candidates:
         summary, series.closing = series.closing[-1], []
         first, last = series.first, series.last
         is_one_pass = first and last and series.count > 1 and first.place[:2] == last.place[:2]
-        if last and value.number.agrees_with(summary.number) and value.shape not in series.shapes:
-            series.closing = [summary]
-        elif is_one_pass and summary.is_mean and value.place.run == summary.place.run:
+        if is_one_pass and summary.is_mean and value.place.run == summary.place.run:
             series = self._demote(key)
             series.add(summary)
         elif not last:
@@ -281,13 +314,17 @@ class Candidates:
         if value.is_finite and (value.number.value or self._metric.goal == "maximize"):
             if self._placeholder and math.isnan(self._placeholder[1].number.value) and not self._placeholder[1].is_bar:
                 self._skipped_nan = self._placeholder[1]
-            self._has_placeholders |= self._placeholder is not None
+            self._has_placeholders |= bool(self._placeholder and self._placeholder[1].shape == value.shape)
             self._placeholder = None
             return False
         losses = [it.number.value for it in scan.fields if it.label.meaning in _TRAINING_LOSSES]
         is_preset = value.is_bar and not math.isnan(value.number.value)
         is_healthy = key.fit.split in HELD_OUT and all(map(math.isfinite, losses)) and bool(losses or is_preset)
-        if is_healthy and (not self._of(key).count or (self._has_placeholders and not value.is_bar)):
+        is_first, place = not self._of(key).count, value.place
+        is_worst = self._metric.cost(value.number.value) == math.inf and not math.isnan(value.number.value)
+        is_initial = is_first and not (self._placeholder or value.is_finite or place.epoch or place.step)
+        is_initial &= is_worst or 0 in (place.epoch, place.step)
+        if is_initial or (is_healthy and (is_first or (self._has_placeholders and not value.is_bar))):
             self._placeholder = key, value
             return True
         return False
@@ -308,6 +345,7 @@ class Candidates:
             is_sure = key.basis == Basis.EVALUATION and not key.fit.is_distant
             is_dead = series.non_finite is not None and self._wanted.is_training_loss and not key.fit.is_distant
             is_all_there_is = series.count >= 2 and key.basis != Basis.BEST and not any(self._rivals(key))
+            is_all_there_is &= not (series.clash or self._is_guess(key))
             if is_sure or is_dead or (is_all_there_is and (not series.has_samples or self._wanted.is_training_loss)):
                 yield from series.take_unsent()
 
@@ -317,15 +355,15 @@ class Candidates:
         elif self._placeholder and not self._placeholder[1].is_finite:
             self._skipped_nan = self._placeholder[1]
         for series in self._series.values():
-            is_only_pass = not (series.count or self._progress.has_epochs)
-            if is_only_pass and series.batches and series.batches[0].place.in_steps:
-                series.end_only_pass()
+            is_only_pass = not (series.count or self._progress.has_epochs)  # so it counted the training itself
+            while is_only_pass and series.batches and series.batches[0].place.in_steps:
+                series.add(series.batches.popleft())
             series.end_pass()
             if series.closing and not series.count:
                 series.add(series.closing[-1])
         if key := self._leader():
             series = self._series[key]
-            unsent = list(series.take_unsent())
+            unsent = series.take_unsent()
             yield from unsent[-1:] if key.basis == Basis.BEST else unsent
 
     def _rivals(self, leader: Key) -> Iterator[Value]:
@@ -334,7 +372,7 @@ class Candidates:
         for key, series in self._series.items():
             if key == leader or key.basis != Basis.EVALUATION or not (other := series.last) or not series.first:
                 continue
-            if not own.last or other.number.agrees_with(own.last.number):
+            if not own.last or key.fit.is_bare or other.number.agrees_with(own.last.number):
                 continue
             fit, is_after = key.fit, series.first.serial > own.last.serial
             if leader.fit.is_distant:
@@ -353,25 +391,18 @@ class Candidates:
             return None
         series = self._series[key]
         if series.closing and not series.non_finite:
-            means = [it for it in series.closing if it.is_mean]
-            return (means or series.closing)[-1], True
+            return ([it for it in series.closing if it.is_mean] or series.closing)[-1], True
         outcome = series.last if key.basis == Basis.BEST else series.outcome
-        if outcome is None:
-            return None
-        return self._better_told(key, outcome) or outcome, outcome.is_closing and series.count == 1
+        is_summary = outcome is not None and outcome.is_closing and series.count == 1
+        return (self._better_told(key, outcome) or outcome, is_summary) if outcome else None
 
     def _better_told(self, key: Key, value: Value) -> Value | None:
         """The best value by the script's own account, if it was at an epoch that it did not print."""
         told = self._series.get(key._replace(basis=Basis.BEST))
-        if (
-            self._metric.summary != "best"
-            or not (told and told.last and value.is_finite)
-            or told.last.number.is_integer
-        ):
+        last = told.last if told and self._metric.summary == "best" and value.is_finite else None
+        if not (told and last) or last.number.is_integer or last.number.agrees_with(value.number):
             return None
-        return (
-            told.last if told.is_better(told.last, value) and not told.last.number.agrees_with(value.number) else None
-        )
+        return last if told.is_better(last, value) else None
 
     def score(self) -> Score | None:
         if not (chosen := self._chosen()):
@@ -381,32 +412,30 @@ class Candidates:
 
     def _is_known(self, numbers: list[Number]) -> bool:
         """Whether they only repeat values that were read."""
-        known = [
-            it
-            for series in self._series.values()
-            for it in (*series.recent, *([series.best.number] if series.best else []))
-        ]
+        known = [it for series in self._series.values() for it in series.recent]
+        known += [series.best.number for series in self._series.values() if series.best]
         return bool(numbers) and all(any(map(number.agrees_with, known)) for number in numbers[:9])
 
     def doubts(self) -> Iterator[Doubt]:
         key, chosen = self._leader(), self._chosen()
         if key is None or chosen is None:
-            unread = [*self._unread] or [*filter(None, [self._unread.nearest])]
-            yield from (it.as_doubt(touches_score=True) for it in unread)
+            unread = sorted(self._unread, key=lambda it: (it.is_preamble, it.serial))  # a block begins with its whole
+            unread = unread or [*filter(None, [self._unread.nearest])]
+            yield from (self._unread.doubt(it, touches_score=True) for it in unread)
             if self._metric.pattern and not unread:
                 yield Doubt("", "the pattern matches no line", None, True)
             return
         series, (value, is_summary) = self._series[key], chosen
         for line, why, number in self._weaknesses(key, value, is_summary):
-            yield Unread(line, 0, why, [number] if number else []).as_doubt(touches_score=True)
+            yield self._unread.doubt(Unread(line, 0, why, [number] if number else []), touches_score=True)
         latest = value if is_summary else series.last or value
         for it in self._unread:
-            others = (dataclasses.replace(value, number=number) for number in it.numbers)
+            others = (replace(value, number=number) for number in it.numbers)
             is_better = any(not other.is_finite or series.is_better(other, value) for other in others)
             could_be_best = self._metric.summary == "best" and is_better and not (is_summary or it.is_preamble)
             touches = it.serial >= latest.serial or could_be_best
             if touches or not (it.is_preamble or self._is_known(it.numbers)):
-                yield it.as_doubt(touches_score=touches and value.is_finite)
+                yield self._unread.doubt(it, touches_score=touches and value.is_finite)
 
     def _weaknesses(self, key: Key, value: Value, is_summary: bool) -> Iterator[tuple[Line, str, Number | None]]:
         """The reasons to doubt the chosen value, each with the line and the number that a pattern could take."""
@@ -419,20 +448,17 @@ class Candidates:
             return
         for rival in self._rivals(key) if not is_summary or key.fit.is_distant else ():
             yield rival.line, "its value may be the metric, and so may another line's", rival.number
+        if self._is_guess(key):
+            yield value.line, f"it does not say which measure its `{key.fit.split}` is", value.number
         if is_summary:
+            best = series.best if wants_best and not has_folds else None
             for other in series.closing:
                 if not other.number.agrees_with(value.number) and (other.is_mean or not value.is_mean):
                     yield other.line, "two closing lines give different values", other.number
             if value.is_mean and not has_folds and first.place.epoch != last.place.epoch:
                 yield value.line, "it is a mean, though there seem to be no folds", value.number
-            elif (
-                wants_best
-                and not has_folds
-                and series.best
-                and value.number.agrees_with(last.number)
-                and not value.number.agrees_with(series.best.number)
-            ):
-                yield series.best.line, "its value is better than the final one, which was taken", series.best.number
+            elif best and value.number.agrees_with(last.number) and not value.number.agrees_with(best.number):
+                yield best.line, "its value is better than the final one, which was taken", best.number
             return
         if has_folds and (key.basis != Basis.BATCH or self._progress.has_epochs):
             mean = self._unread.last_mean
@@ -441,15 +467,13 @@ class Candidates:
         if self._skipped_nan:
             yield self._skipped_nan.line, "its NaN was taken to mean that there was no evaluation", None
         if self._nan_loss and self._nan_loss.serial > last.serial:
-            yield self._nan_loss.line, "the training loss was not finite after the metric's last value", None
-        if value.is_wordy and series.shapes[value.shape] == 1 < series.count and not value.is_change:
-            yield value.line, _STRAY, None
+            yield self._nan_loss.line, "the loss was not finite after the metric's last value", None
         if value.is_untrained:
             yield value.line, "the only value is from before the training", None
         elif wants_best and series.untrained and series.is_better(series.untrained, value):
             yield series.untrained.line, "the best value is from before the training, and was left out", None
-        if series.clash and (series.clashes > 1 or series.clash.place.epoch == first.place.epoch == last.place.epoch):
-            yield series.clash.line, "the metric has several values at one point of the training", series.clash.number
+        if (clash := series.clash) and (series.clashes > 1 or clash is last or first.place.epoch == last.place.epoch):
+            yield clash.line, "the metric has several values at one point of the training", clash.number
         if key.basis == Basis.BATCH:
             is_other_loop = first.count and last.count and first.count.total != last.count.total
             is_beaten = wants_best and series.best_batch is not None and series.is_better(series.best_batch, value)

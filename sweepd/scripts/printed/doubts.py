@@ -1,6 +1,7 @@
 """Keeps the lines that may have given the metric and were not read."""
 
 import re
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -31,11 +32,7 @@ class Unread(NamedTuple):
     serial: float
     why: str
     numbers: list[Number]  # that it may have meant, the likeliest first
-    is_preamble: bool = False  # printed before the training began
-
-    def as_doubt(self, *, touches_score: bool) -> Doubt:
-        pattern = pattern_for(self.line, self.numbers[0]) if self.numbers else None
-        return Doubt(quoted(self.line), self.why, pattern, touches_score)
+    is_preamble: bool = False  # printed before the training began, so it counts only if nothing later is read
 
 
 def quoted(line: Line) -> str:
@@ -49,6 +46,7 @@ class UnreadLines:
         self._by_form: dict[str, Unread] = {}
         self._closeness = 0
         self._is_after_mention = False
+        self.lines: deque[Line] = deque(maxlen=MOST_FORMS)  # the latest, on which a pattern is tried
         self.nearest: Unread | None = None  # to quote if there is no score
         self.last_mean: Unread | None = None  # to quote if folds have no summary
 
@@ -56,8 +54,13 @@ class UnreadLines:
         """The latest first."""
         return reversed(self._by_form.values())
 
+    def doubt(self, unread: Unread, *, touches_score: bool) -> Doubt:
+        has_value = unread.numbers and not unread.is_preamble
+        pattern = pattern_for(unread.line, unread.numbers[0], self.lines) if has_value else None
+        return Doubt(quoted(unread.line), unread.why, pattern, touches_score)
+
     def add(self, at: Value, why: str, numbers: list[Number], *, is_preamble: bool = False) -> None:
-        form = f"{why} {re.sub(r'[^a-zA-Z]+', '', at.line.body())[:60]}"
+        form = f"{why} {re.sub(r'[^a-zA-Z:]+', '', at.line.body())[:60]}"
         earlier = self._by_form.pop(form, None)
         if earlier and self._metric.summary == "best":  # any of them may have been the best
             numbers = [*numbers[:5], *sorted(earlier.numbers, key=lambda it: self._metric.cost(it.value))[:1]]
@@ -69,21 +72,25 @@ class UnreadLines:
         self._by_form = {form: it for form, it in self._by_form.items() if it.serial != at.serial}
 
     def note_mean(self, at: Value, scan: Scan) -> None:
-        if not scan.counters.has_any and (MEAN | FINAL).intersection(terms(scan.text)) and (found := _decimals(scan)):
+        if not scan.counters.has_any and (MEAN | FINAL).intersection(terms(scan.text)) and (found := scan.decimals):
             self.last_mean = Unread(at.line, at.serial, "", found)
 
     def note_near_misses(self, at: Value, scan: Scan) -> None:
         """Names that are like the metric's. The training's own values are never suggested for a held-out metric."""
         wanted = self._wanted
-        for field in [] if scan.is_settings else scan.fields:
+        is_of_training = scan.counters.inner and all(it.label.meaning.split not in HELD_OUT for it in scan.fields)
+        if scan.is_settings or (is_of_training and scan.fields and wanted.split in HELD_OUT):
+            return
+        for field in scan.fields:
             name, said = field.label.name, field.label.meaning
-            is_training = said.split == "train" or (not said.split and scan.counters.inner is not None)
             is_alike = bool(said.core & wanted.core) or any(noun in name for noun in wanted.nouns)
-            if name and not (is_training and wanted.split in HELD_OUT) and (is_alike or said.split in HELD_OUT):
+            is_held_out = said.split in HELD_OUT and (said.is_measure or len(terms(name)) == 1 or scan.counters.has_any)
+            if name and not (said.split == "train" and wanted.split in HELD_OUT) and (is_alike or is_held_out):
                 closeness = 1 + 3 * is_alike + (said.split in HELD_OUT) + (said.split == wanted.split)
-                self._come_near(closeness, at, f"it gives `{name}`, which is not the metric's name", [field.number])
+                numbers = [field.number] if (is_alike or not said.is_measure) and name != "loss" else []
+                self._come_near(closeness, at, f"it gives `{name}`, which is not the metric's name", numbers)
         is_under_mention, self._is_after_mention = self._is_after_mention, wanted.is_mentioned_in(scan.text)
-        if (self._is_after_mention or (is_under_mention and not scan.fields)) and (found := _decimals(scan)):
+        if (self._is_after_mention or (is_under_mention and not scan.fields)) and (found := scan.decimals):
             self._come_near(0, at, UNCLEAR, found[::-1])
 
     def note_unmatched(self, at: Value, scan: Scan) -> None:
@@ -97,7 +104,3 @@ class UnreadLines:
     def _come_near(self, closeness: int, at: Value, why: str, numbers: list[Number]) -> None:
         if closeness >= self._closeness:
             self._closeness, self.nearest = closeness, Unread(at.line, at.serial, why, numbers)
-
-
-def _decimals(scan: Scan) -> list[Number]:
-    return [number for number in numbers_of(scan.text) if not number.is_integer]

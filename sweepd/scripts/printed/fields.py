@@ -1,5 +1,6 @@
 """Gives each number in a line the name that the words around it give it."""
 
+import functools
 import math
 import re
 from collections import Counter
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sweepd.scripts.printed import names
-from sweepd.scripts.printed.lines import HIDDEN, WORD, Number, numbers_of
+from sweepd.scripts.printed.lines import HIDDEN, WORD, Number, hide, matches, numbers_of
 from sweepd.scripts.printed.names import MEASURES, QUALIFIERS, SPLITS, Label, Wanted, meaning, terms, vocabulary
 
 LONGEST_LEAD = 200  # characters before a number in which its name is looked for
@@ -19,6 +20,7 @@ _PROSE = vocabulary("""
     improved using per all images samples examples network summary stats
 """)
 _CONDITIONAL = vocabulary("if when until unless will would should must once whether below above than")
+_WEIGHTS = vocabulary("ema swa")
 _DERIVED = vocabulary("std variance change gap diff delta")
 _CHANGES = vocabulary("improved improves decreased increased dropped fell rose went changed reduced worsened")
 _UNITS = r"m?s|secs?|seconds|mins?|minutes|hours|[kmg]i?b|db|it/s|\w+/s(?:ec)?"
@@ -44,10 +46,17 @@ _TO = re.compile(r"(?i)\)? *(?:-+>|=+>|[→⟶➔➜⇒]|to) *(?:tensor\()?")
 _SPREAD = re.compile(r" *\(? *(?:±|\+/?-|\\pm) *")
 _BESIDE = re.compile(
     r"[ ,/|;]*[(\[]? *|\)?,? *(?:tensor\(|np\.float\d+\()| *(?:vs\.?|and|or|[x*+\u00d7]) *|\]? ?[:=] *"
+    r"|', '| \((?!(?i:tr|va|te|ev|dev))\w+\)[ +]+"
 )
 _SPLIT_AFTER = re.compile(r"(?i) *(?:[(\[]([a-z]+(?: ?/ ?[a-z]+)*)[)\]](?! *[a-z]+[ :=]+\d)|on (?:the )?([a-z]+))")
+_NO_SPLIT = re.compile(
+    r"(?i)(?:(?<=before )|(?<=after )|(?<=of ))training|training (?=(?:is )?(?:complete|finished|done|ended))"
+    r"|\b(?:no|without|skip\w*) (?:val|eval|test)[a-z]*\b"
+)
+_NAME_AFTER = re.compile(r" ((?:[\w@-]+ ){0,2}?[\w@-]+)(?= *(?:[,.;|)!]|\Z)| (?:on|at|after|and|in) )")
 _OWN_NAME = re.compile(r"(?:\w=|(?:lr|rate) to )\Z")  # `tol=0.1`
 _NO_VALUE = re.compile(rf"(?i)none|n/?a|-+|\?+|[{{\[(]|{HIDDEN}.*|skipped")
+_ONE_DIGIT = [str.maketrans("0123456789", digit * 10) for digit in "17"]
 _STALLED = re.compile(r"(?i)counter|patience|(?:no|not|n't|without|since)\b[\w ]{0,20}improv")
 
 
@@ -58,10 +67,10 @@ class Field(NamedTuple):
     end: int
     is_change: bool = False  # as in `improved to 0.4`, which is not printed every time
     has_spread: bool = False  # `0.4 ± 0.1`
-    second: Number | None = None  # in `0.4 (0.5)`
     is_unclear: bool = False  # several numbers follow the one name
     is_prose: bool = False  # its name is the last word of a sentence, and no measure
     is_wordy: bool = False  # its clause has unknown words beside its name
+    second: Number | None = None  # in `0.4 (0.5)`
 
 
 class Context(NamedTuple):
@@ -73,33 +82,24 @@ class Context(NamedTuple):
     variant: frozenset[str] = frozenset()
 
     def after(self, text: str) -> "Context":
-        words = [
-            term
-            for word in _WORDS.findall(text)
-            if len(found := terms(word)) == 1 or word.isupper() or "-" in word
-            for term in found
-        ]
+        spoken = _WORDS.findall(_NO_SPLIT.sub("", text))
+        words = [term for it in spoken if len(terms(it)) == 1 or it.isupper() or "-" in it for term in terms(it)]
         splits = [word for word in words if word in SPLITS]
-        if "train" in splits and re.search(
-            r"(?i)(?:before|after|of) training|training (?:is )?(?:complete|finished|done|ended)", text
-        ):
-            splits.remove("train")
         qualifiers = (QUALIFIERS - names.OTHER - {"batch", "min", "max"} | {"baseline", "target"}).intersection(words)
-        return Context(
-            splits[-1] if splits else self.split,
-            "line" if splits else self.split_from,
-            self.qualifiers | qualifiers,
-            self.variant | {"ema", "swa"}.intersection(words),
-        )
+        said = self._replace(split=splits[-1], split_from="line") if splits else self
+        return said._replace(qualifiers=self.qualifiers | qualifiers, variant=self.variant | _WEIGHTS & {*words})
+
+
+Parsed = tuple[list[Field], Context]  # a line's fields, and the context at its end
 
 
 def without_amounts(text: str) -> str:
     """Blanks the number in `over 5 folds` and `3 epochs without improvement`."""
-    return _AMOUNT.sub(lambda found: " " * len(found[0]), text)
+    return functools.reduce(lambda rest, it: hide(rest, it.start(), it.end(), " "), matches(_AMOUNT, text), text)
 
 
-def _is_duration(text: str, number: Number, tail: list[str]) -> bool:
-    return tail[-1:] == ["in"] and bool(_UNIT.match(text, number.end))
+def _has_unit(text: str, number: Number) -> bool:
+    return bool(re.fullmatch(_UNITS, number.unit) or _UNIT.match(text, number.end))
 
 
 def is_wordy(text: str, fields: list[Field]) -> bool:
@@ -109,18 +109,40 @@ def is_wordy(text: str, fields: list[Field]) -> bool:
 
 
 def _without(text: str, fields: list[Field]) -> str:
-    rest = list(text)
     for field in fields:
-        if not field.is_prose:
-            rest[field.start : field.end] = HIDDEN * (field.end - field.start)
-    return "".join(rest)
+        text = text if field.is_prose else hide(text, field.start, field.end)
+    return text
 
 
 def is_stalled(text: str) -> bool:
-    return bool(_STALLED.search(text))
+    return bool(matches(_STALLED, text))
 
 
-class FieldParser:
+def fields_in(wanted: Wanted, text: str, numbers: list[Number], context: Context, has_counter: bool) -> Parsed:
+    """Lines that differ only in their decimals are parsed once."""
+    decimals = {it.start: it for it in numbers if not it.is_integer and math.isfinite(it.value)}
+    form = text
+    for index, it in enumerate(decimals.values()):  # neighbours get different digits, so that they never agree
+        form = form[: it.start] + it.text.translate(_ONE_DIGIT[index % 2]) + form[it.start + len(it.text) :]
+    fields, after = _parsed(wanted, form, context, has_counter)
+    if any(field.is_unclear for field in fields):
+        fields, after = _parsed(wanted, text, context, has_counter)
+    filled = []
+    for label, number, *rest, second in fields:
+        own, other = decimals.get(number.start, number), second and decimals.get(second.start, second)
+        filled.append(Field._make((label, own, *rest, None if other and other.agrees_with(own) else other)))
+    return filled, after
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(wanted: Wanted, text: str, context: Context, has_counter: bool) -> Parsed:
+    if phase := re.search(r"(?i)\b(?:split|phase|mode)'? ?[:=] ?'?(\w+)", text):  # it may stand after the values
+        context = context.after(phase[1])
+    parser = _FieldParser(wanted, text, context, has_counter=has_counter)
+    return parser.parse(numbers_of(text)), parser.context
+
+
+class _FieldParser:
     """Reads one line, from left to right."""
 
     def __init__(self, wanted: Wanted, text: str, context: Context, *, has_counter: bool) -> None:
@@ -138,6 +160,8 @@ class FieldParser:
         for group in self._groups(numbers):
             start = max(start, group[0].start - LONGEST_LEAD)
             start = self._read(start, group)
+        if self._fields and re.search(r"(?i)\d%? *[(\[]train\w*[)\]] *\Z", self._text):  # so tags follow their values
+            self._fields = [it for it in self._fields if it.label.split_from != "line"]
         nouns = Counter((meaning(it.label.name).core - it.label.loose, it.label.meaning.split) for it in self._fields)
         return [self._shortened(field, nouns) for field in self._fields]
 
@@ -167,9 +191,8 @@ class FieldParser:
         end = unit.end() if (unit := _UNIT.match(self._text, group[-1].end)) else group[-1].end
         lead = _ASIDE.sub(lambda found: " " * len(found[0]), self._text[start : group[0].start])
         self._follow_keys(lead)
-        name = _WRAPPER.sub("", lead.replace("', ", "': ") if lead.endswith("', ") else lead).rstrip(
-            f" '([|:=~≈>.*→{HIDDEN}-"
-        )
+        keyed = lead.replace("', ", "': ") if lead.endswith("', ") else lead
+        name = _WRAPPER.sub("", keyed).rstrip(f" '([|:=~≈>.*→{HIDDEN}-")
         sign = lead[len(name) :]
         cut = max((found.end() for found in _CLAUSE.finditer(name)), default=0)
         cut += len(tags[0]) if (tags := re.match(r"(?: *[(\[][^()\[\]]*[)\]])+(?= *\w)", name[cut:])) else 0
@@ -182,11 +205,11 @@ class FieldParser:
             self._fields += [Field(label, number, start, end) for label, number in zip(labels, group, strict=True)]
             return end
         if re.search(rf"[<≤≥]|(?<![-=])>|[:=] *{HIDDEN}|^{HIDDEN}|\A\. *\Z", sign) and not re.search(r"\.\.|>>", sign):
-            return end
+            return self._read_name_after(group, end) or end
         has_sign = bool(re.search("[:=]", sign))
         own = self._with_subject(words, name[:cut], has_split=bool(splits))
         found = self._label([*own, *splits[:1]] if not meaning(" ".join(own)).split else own, has_sign, name[cut:])
-        if found is None:
+        if found is None or (not found[0].meaning.core and found[0].meaning.split and group[0].is_integer):
             self.context = self.context.after(name[cut:])
             return self._read_name_after(group, end) or end
         label, tail, is_prose = found
@@ -211,20 +234,17 @@ class FieldParser:
         said = meaning(" ".join(word for word in words if word.lower() not in _PROSE))
         if said.core - {"score"} or (said.core and not said.qualifiers) or any(map(self._wanted.is_named_by, words)):
             return words
-        earlier = _WORDS.findall(before)
+        earlier, spoken = _WORDS.findall(before), {*terms(" ".join(words))}
         if heads := [index for index, word in enumerate(earlier) if self._is_head(word)]:
-            subject = [it for it in earlier[max(heads[-1] - 1, 0) : heads[-1]] if meaning(it).split] + [
-                earlier[heads[-1]]
-            ]
+            last = heads[-1]
+            subject = [*(it for it in earlier[:last][-1:] if meaning(it).split), earlier[last]]
         else:
-            subject = self._subject if said.split or has_split or "current" in terms(" ".join(words)) else []
+            subject = self._subject if said.split or has_split or "current" in spoken else []
             if said.split == "train" and meaning(" ".join(subject)).split in ("", "train") and not has_split:
                 subject = self._subject = []  # in `Loss: 1.9, Train: 0.9, Val: 0.8`, those are of something else
         if said.split or has_split:
             subject = ["_".join(it for it in terms(word) if it not in SPLITS) for word in subject]
-        is_named = (
-            said.split or has_split or said.qualifiers or {"current", "last", "value"} & {*terms(" ".join(words))}
-        )
+        is_named = said.split or has_split or said.qualifiers or {"current", "last", "value"} & spoken
         own = [word for word in words if word.lower() not in _PROSE and word.lower() != "score"]
         return [*own, *filter(None, subject)] if subject and is_named else words
 
@@ -238,11 +258,8 @@ class FieldParser:
         heads = [word for word in words if self._is_head(word)]
         if len(splits) not in (0, 1, count) or len(heads) not in (1, count) or count not in (len(splits), len(heads)):
             return []
-        splits, heads = (splits or [""]) * count, heads * count
-        pairs = [
-            [head] if meaning(head).split or not split else [split, head]
-            for split, head in zip(splits[:count], heads, strict=False)
-        ]
+        paired = zip(((splits or [""]) * count)[:count], heads * count, strict=False)
+        pairs = [[head] if meaning(head).split or not split else [split, head] for split, head in paired]
         labels = [found[0] for pair in pairs if (found := self._label(pair, True, ""))]
         return labels if len({label.meaning for label in labels}) == count else []
 
@@ -253,7 +270,7 @@ class FieldParser:
         if not words or _CONDITIONAL.intersection(lower) - self._wanted.terms:
             return None
         if not heads:
-            if not has_sign and lower[-1] not in ("lr", "val"):
+            if not (has_sign or lower[-1] == "lr" or SPLITS.issuperset(terms(lower[-1]))):
                 return None
             first = len(words) - 1
             while first and (lower[first - 1] in ("grad", "learning") or not meaning(lower[first - 1]).core):
@@ -267,7 +284,7 @@ class FieldParser:
             said = meaning(word)
             if word in _PROSE | _CHANGES | {"did", "improve"} and word not in self._wanted.terms:
                 tail.append(word)
-            elif not said.core or said.core <= self._wanted.terms:
+            elif not said.core or said.core <= self._wanted.terms | names.VARIANTS:
                 own += [word] if said.split or said.qualifiers or said.core or not tail else []
             elif re.fullmatch(rf"{_THINGS}|{_UNITS}|percent|pct", word):
                 continue
@@ -320,9 +337,8 @@ class FieldParser:
         number, rest = group[0], group[1:]
         gap = self._text[number.end : rest[0].start] if rest else ""
         field = Field(label, number, start, end, is_change="reached" in tail)
-        if number.unit.lower() not in ("", "%", "db") or (
-            number.text[0] == "-" and self._text[number.start - 1 : number.start].isalpha()
-        ):
+        is_hyphenated = number.text[0] == "-" and self._text[number.start - 1 : number.start].isalpha()
+        if is_hyphenated or number.unit.lower() not in ("", "%", "db"):
             return None
         if rest and _TO.fullmatch(gap):
             return field._replace(number=rest[0], is_change=True, is_unclear=len(rest) > 1)
@@ -331,12 +347,12 @@ class FieldParser:
             return field._replace(label=label._replace(name="", meaning=said))
         if _CHANGES.intersection(tail):
             return field._replace(is_change=True, is_unclear=bool(rest)) if tail[-1] == "to" else None
-        if {"not", "no", "from", "and", "or", "but", "with"}.intersection(tail) or _is_duration(
-            self._text, number, tail
-        ):
+        is_duration = tail[-1:] == ["in"] and _has_unit(self._text, number)
+        if is_duration or {"not", "no", "from", "and", "or", "but", "with"}.intersection(tail):
             return None
-        if not rest:
-            return field
+        if not rest:  # `500 samples 0.3` and `5.8 e-1` go on
+            goes_on = re.match(r" [a-z]+s:? \d*\.\d" if number.is_integer else r" e[-+]\d", self._text[end : end + 20])
+            return field._replace(is_unclear=bool(goes_on))
         if _SPREAD.fullmatch(gap) or (gap.strip() in ("+", "+/") and len(rest) == 1):
             return field._replace(has_spread=True)
         if gap.strip() == "/" and number.is_integer and rest[0].is_integer:  # `98/100` is a share
@@ -345,9 +361,10 @@ class FieldParser:
             share = number.value / rest[0].value
             return field._replace(number=number._replace(value=share, text=f"{share:.9f}"))
         if "(" in gap or "[" in gap:
+            if ")" in gap and gap.strip(" )(["):  # `0.2 (cls) 0.1 (box)`
+                return field._replace(is_unclear=True)
             is_remark = rest[0].text[0] in "+-" and number.text[0] != "-"
-            is_remark |= len(rest) > 1 or rest[0].is_integer or rest[0].agrees_with(number)
-            is_remark |= rest[0].unit == "%" and number.unit != "%"
+            is_remark |= len(rest) > 1 or rest[0].is_integer or rest[0].unit == "%" != number.unit
             return field._replace(second=None if is_remark else rest[0])
         is_count = not number.is_integer and all(it.is_integer for it in rest) and not gap.strip(" |")
         is_breakdown = gap == " " and self._text.count("/", rest[0].start, end) == 3  # BLEU's four precisions
@@ -356,17 +373,13 @@ class FieldParser:
 
     def _read_name_after(self, group: list[Number], end: int) -> int | None:
         """As in `reached 91.2% validation accuracy`."""
-        found = re.match(
-            r" ((?:[\w@-]+ ){0,2}?[\w@-]+)(?= *(?:[,.;|)!]|\Z)| (?:on|at|after|and|in) )", self._text[end : end + 80]
-        )
+        found = _NAME_AFTER.match(self._text[end : end + 80])
         words = found[1].split() if found else []
         if len(group) > 1 or group[0].is_integer or group[0].unit not in ("", "%") or not words:
             return None
         if not found or not self._is_head(words[-1]) or not _PROSE.isdisjoint(words) or math.isnan(group[0].value):
             return None
         end += found.end()
-        if (suffix := _SPLIT_AFTER.match(self._text, end)) and meaning(suffix[0]).split:
-            words, end = [meaning(suffix[0]).split, *words], suffix.end()
         if labelled := self._label(words, True, ""):
             self._add(Field(labelled[0], group[0], group[0].start, end), words)
         return end
@@ -380,17 +393,11 @@ class FieldParser:
             if not self._fields and not self._has_counter:  # `Best acc 0.9, loss 0.3`
                 carried = said.qualifiers & ({"best"} | names.MEAN | names.FINAL | names.INITIAL)
                 self.context = self.context._replace(qualifiers=self.context.qualifiers | carried)
-            elif self._fields and self._fields[0].label.meaning[:2] == said[:2]:  # `Best acc 0.9, acc 0.8`
-                own = said._replace(qualifiers=meaning(" ".join(words)).qualifiers | said.qualifiers & {"prev"})
-                name = field.label.name if "best" in own.qualifiers else field.label.name.removeprefix("best_")
-                field = field._replace(label=field.label._replace(name=name, meaning=own))
         self._seen.add(field.label.meaning)
         self._fields.append(field)
 
 
-def unaccounted(
-    wanted: Wanted, text: str, fields: list[Field], split: str, *, has_counter: bool
-) -> list[Number] | None:
+def unaccounted(wanted: Wanted, text: str, fields: list[Field], split: str, has_counter: bool) -> list[Number] | None:
     """The numbers that a mention of the metric may stand for, if no field accounts for that mention.
 
     This is the net under the parser. The list is empty if what follows the metric's `:` or `=` is no number at all.
@@ -400,23 +407,16 @@ def unaccounted(
     mentions = [it for it in mentions if meaning(it[0]).split in ("", wanted.split) or not wanted.split]
     if not mentions or not wanted.is_mentioned_in(left, split):
         return None
-    mention = mentions[-1]
-    if re.match(r"[.,]\d", text[mention.end() :]):  # `loss0.3`
+    (start, end), after = mentions[-1].span(), text[mentions[-1].end() :]
+    if re.match(r"[.,]\d", after):  # `loss0.3`
         return []
-    timed = {it for it in numbers_of(left) if re.fullmatch(_UNITS, it.unit) or _UNIT.match(left, it.end)}
-    numbers = [it for it in numbers_of(left) if it not in timed or 0 <= it.start - mention.end() < 4]
-    numbers = [
-        it for it in numbers if not it.is_integer or (not is_stalled(text) and 0 <= it.start - mention.end() < 30)
-    ]
-    numbers = [it for it in numbers if not _OWN_NAME.search(left[max(mention.end(), it.start - 9) : it.start])]
-    numbers += [it.number for it in fields if 0 <= mention.start() - it.end <= 1 and not text[mention.end() :].strip()]
+    numbers = [it for it in numbers_of(left) if not _has_unit(left, it) or 0 <= it.start - end < 4]
+    numbers = [it for it in numbers if not it.is_integer or (not is_stalled(text) and 0 <= it.start - end < 30)]
+    numbers = [it for it in numbers if not _OWN_NAME.search(left[max(end, it.start - 9) : it.start])]
+    numbers += [it.number for it in fields if 0 <= start - it.end <= 1 and not after.strip()]
     if numbers:
-        return sorted(
-            numbers, key=lambda it: (it.start < mention.start(), it.is_integer, abs(it.start - mention.end()))
-        )
-    after = text[mention.end() :]
-    value = re.match(r"'? *[:=] *'?([^\s,|']+)", after) or (
-        has_counter and re.match(r" +([^\s,|]+) *(?:[,|]|\Z)", after)
-    )
+        return sorted(numbers, key=lambda it: (it.start < start, it.is_integer, abs(it.start - end)))
+    unsigned = re.match(r" +([^\s,|]+) *(?:[,|]|\Z)", after) if has_counter else None
+    value = re.match(r"'? *[:=] *'?([^\s,|']+)", after) or unsigned
     is_worded = not value or _NO_VALUE.fullmatch(value[1]) or value[1].lower().rstrip(".!") in _CHANGES
     return None if is_worded or is_stalled(text) else []

@@ -1,8 +1,9 @@
 """Makes lines of a terminal's stream, finds their numbers, and hides what only looks like one."""
 
+import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from sweepd.scripts.printed.names import meaning
@@ -22,6 +23,7 @@ _PLAIN = str.maketrans(
     | {chr(code): chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}  # full-width forms
     | {"²": "2"}
 )
+_FIVES = str.maketrans("0123456789", "5" * 10)  # so that `.h5` stays as it is
 _TQDM_END = re.compile(r"(?:%\|[^|]{0,300}\| *\S{1,40}|\dit) \[(?:[^\[\]]|\[[^\[\]]{0,200}\]){0,1000}\]")
 
 _CLOCK = r"\d\d?:\d\d(?::\d\d)?(?:[.,]\d{1,9})?"
@@ -62,7 +64,6 @@ WORD = r"""(?:top[-\ ](?=\d\d?(?![\d.]))|[^\W\d])\w*
 _TOKEN = re.compile(
     rf"(?P<number>{NUMBER})(?P<unit>(?:\.\d+)+|[^\W\d]\w*(?:/[a-z]+)?|\ ?%|)|{WORD}", re.VERBOSE | re.IGNORECASE
 )
-_ANY_NUMBER = r"[-+.\deEnaif]+"
 
 
 class Number(NamedTuple):
@@ -77,10 +78,6 @@ class Number(NamedTuple):
         return self.text.lstrip("+-").isdigit() and self.unit != "%"
 
     @property
-    def has_decimal_comma(self) -> bool:
-        return "," in self.text and not re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", self.text)
-
-    @property
     def rounding(self) -> float:
         """The most by which printing may have changed it."""
         found = re.fullmatch(r"[^.e]*\.?(\d*)(?:e([-+]?\d{1,3}))?", self.text.lower())
@@ -91,24 +88,25 @@ class Number(NamedTuple):
         if not (math.isfinite(self.value) and math.isfinite(other.value)):
             return math.isfinite(self.value) == math.isfinite(other.value)
         small, large = sorted((self, other), key=lambda it: abs(it.value))
-        return any(
-            abs(small.value * scale - large.value) <= max(small.rounding * scale, large.rounding)
-            for scale in ((1, 100) if abs(small.value) <= 1 < abs(large.value) and not small.is_integer else (1,))
-        )
+        scales = (1, 100) if abs(small.value) <= 1 < abs(large.value) and not small.is_integer else (1,)
+        return any(abs(small.value * it - large.value) <= max(small.rounding * it, large.rounding) for it in scales)
+
+
+def _value_of(written: str) -> float:
+    try:
+        return float(written.replace(",", "." if has_decimal_comma(written) else ""))
+    except ValueError:
+        return (-math.inf if written[0] == "-" else math.inf) if re.search("(?i)inf|∞", written) else math.nan
+
+
+def has_decimal_comma(text: str) -> bool:
+    return "," in text and not re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text)
 
 
 def numbers_of(text: str) -> list[Number]:
     """Those that are no part of a word."""
-    found = []
-    for token in _TOKEN.finditer(text):
-        if written := token["number"]:
-            number = Number(math.nan, written, token.start(), token.end(), token["unit"].strip())
-            if re.search("inf|∞", written, re.IGNORECASE):
-                number = number._replace(value=-math.inf if written[0] == "-" else math.inf)
-            elif not re.search("[n#]", written, re.IGNORECASE):
-                number = number._replace(value=float(written.replace(",", "." * number.has_decimal_comma)))
-            found.append(number)
-    return found
+    tokens = ((it["number"], it) for it in _TOKEN.finditer(text) if it["number"])
+    return [Number(_value_of(written), written, *it.span(), it["unit"].strip()) for written, it in tokens]
 
 
 class Line(NamedTuple):
@@ -117,11 +115,12 @@ class Line(NamedTuple):
 
     def body(self) -> str:
         """As long as `raw`, in plain characters, with blanks for a logger's prefix."""
-        text = re.sub(r"(?<=\.5):(?=0?\.95\b)", "_", plain(self.raw))  # `mAP@.5:.95` is one word
-        start = _end_of_prefix(text)
+        text = re.sub(r"(?<=\.5):(?=0?\.95\b)", "_", self.raw.translate(_PLAIN))  # `mAP@.5:.95` is one word
+        start = _end_of_prefix(text[:300].translate(_FIVES))
         return " " * start + text[start:]
 
 
+@functools.lru_cache(maxsize=256)
 def _end_of_prefix(text: str) -> int:
     """A logger's name is known by standing after such a prefix, set off as its other parts are."""
     end, separator = 0, ""
@@ -165,17 +164,23 @@ def _shortened(line: str) -> str:
     return line if len(line) <= LONGEST_LINE else f"{line[: half - 3]}cut{line[-half:]}"  # a cut number gets a unit
 
 
-def plain(text: str) -> str:
-    return text.translate(_PLAIN)
+def matches(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
+    """As `finditer`, for a pattern that treats all digits alike. Lines that differ only in digits are searched once."""
+    return [found for start in _starts(pattern, text.translate(_FIVES)) if (found := pattern.match(text, start))]
 
 
-def hide(text: str, start: int, end: int) -> str:
-    return text[:start] + HIDDEN * (end - start) + text[end:]
+@functools.lru_cache(maxsize=2_048)
+def _starts(pattern: re.Pattern[str], form: str) -> list[int]:
+    return [found.start() for found in pattern.finditer(form)]
+
+
+def hide(text: str, start: int, end: int, behind: str = HIDDEN) -> str:
+    return text[:start] + behind * (end - start) + text[end:]
 
 
 def without_opaque(text: str) -> str:
     """Hides paths, addresses, dates, times of day and what a tensor says about itself."""
-    return _OPAQUE.sub(lambda found: HIDDEN * len(found[0]), text)
+    return functools.reduce(lambda rest, it: hide(rest, *it.span()), matches(_OPAQUE, text), text)
 
 
 def captured(pattern: re.Pattern[str], metric: str, raw: str) -> dict[str, Number | None]:
@@ -186,29 +191,36 @@ def captured(pattern: re.Pattern[str], metric: str, raw: str) -> dict[str, Numbe
     texts = match.groupdict()
     if metric not in texts:
         texts[metric] = match[unnamed[0]] if unnamed else [*texts.values()][-1]
-    return {name: next(iter(numbers_of(plain(text))), None) for name, text in texts.items() if text is not None}
+    return {name: [*numbers_of(it.translate(_PLAIN)), None][0] for name, it in texts.items() if it is not None}
 
 
-def pattern_for(line: Line, number: Number) -> str | None:
-    """A regular expression that takes this number from this line, and from others of its form."""
+def pattern_for(line: Line, number: Number, others: Iterable[Line]) -> str | None:
+    """A short regular expression that takes this number from this line, and none from `others` of another form."""
     wide = line.body()
-    body, places = squeezed(wide), [found.start() for found in re.finditer(" +|.", wide, re.DOTALL)]
+    places = [found.start() for found in re.finditer(" +|.", wide, re.DOTALL)]
     start, end = len(wide) - len(wide.lstrip()), places[number.start]
     if bar := re.match(r".*(?:it/s|s/it|/step)", wide[:end]):  # a bar looks different each time
         start = bar.end()
     pieces = re.findall(r"\s+|[-+]?\d[\d.]*(?:e[-+]?\d+)?|[^\W\d]\w*|.", line.raw[start:end])
-    parts = [r"\s+" if it.isspace() else _ANY_NUMBER if numbers_of(it) else _escaped(it) for it in pieces]
-    words = [index for index, piece in enumerate(pieces) if piece[0].isalpha() and not numbers_of(piece)]
-    tried = ["".join(parts[first:]) + r"(\S+)" for first in words[-8:][:1] + words[:1]]
-    tried.append((r"\s" if line.raw[:start].strip() else r"^\s*") + "".join(parts) + f"({_ANY_NUMBER})")
-    wanted = next(iter(numbers_of(body[number.start :])), None)
-    for text in (it for it in tried if len(it) <= MAX_PATTERN_LENGTH):
-        taken = captured(re.compile(text), "metric", line.raw).get("metric")
-        if taken and wanted and taken.text == wanted.text:
-            return text
+    parts = [
+        r"\s+" if it.isspace() else r"\S+" if numbers_of(it) else re.escape(it).replace(r"\-", "-") for it in pieces
+    ]
+    words = [index for index, part in enumerate(parts) if part[0].isalpha()]
+    names = [index for index in words if index - 2 not in words][:-9:-1]  # where each run of words begins
+    tried = [rf"{''.join(parts[first:])}(\S+)" for first in names]
+    if (title := re.search(r"[^\W\d]+", wide[:end])) and tried:
+        tried.insert(1, rf"{title[0]}\b.*{tried[0]}")
+    tried.append((r"\s" if line.raw[:start].strip() else r"^\s*") + "".join(parts) + r"([-+.\deEnaif]+)")
+    for long in tried:
+        text = re.sub(r"(\\S\+,?\\s\+)\1{2,}", lambda it: f"(?:{it[1]}){{{len(it[0]) // len(it[1])}}}", long)
+        pattern = re.compile(text)
+        own = pattern.search(line.raw) if len(text) <= MAX_PATTERN_LENGTH else None
+        if own and own.start(1) == end:
+            found = filter(None, (pattern.search(other.raw[:1_000]) for other in others))
+            if all(_wording(it) == _wording(own) for it in found):
+                return text
     return None
 
 
-def _escaped(text: str) -> str:
-    """Unlike `re.escape`, it leaves hyphens and the like readable."""
-    return re.sub(r"[][\\.^$*+?{}()|]", r"\\\g<0>", text)
+def _wording(match: re.Match[str]) -> list[str]:
+    return re.findall(r"\b(?!nan|inf)[^\W\d]{2,}", match.string[: match.start(1)])

@@ -34,11 +34,11 @@ _FILLERS = vocabulary(
     "epoch episode ep set data dataset split subset fold metric metrics value current last total result"
 )
 
-_VARIANTS = vocabulary("0 1 macro micro weighted")  # as in `validation_0-rmse`, `acc@1` and `macro-f1`
+VARIANTS = vocabulary("0 1 macro micro weighted")  # as in `validation_0-rmse`, `acc@1` and `macro-f1`
 
 _SPELLINGS = {
     "val": "valid validation validating validate vali vld va",
-    "train": "training trn tr",
+    "train": "training trn tr learn",
     "test": "testing tst",
     "eval": "evaluation evaluating evaluate",
     "acc": "accuracy accuracies accu",
@@ -132,6 +132,7 @@ class Fit(NamedTuple):
     preference: int  # among splits, where the metric names none
     extras: tuple[str, ...]
     split: str
+    is_bare: bool = False  # it is called by its split alone, as in `train 0.5, val 0.6`
 
 
 class Wanted:
@@ -162,7 +163,7 @@ class Wanted:
         is_unsaid = not split and self.split == "train"
         if (
             not self._tail <= core
-            or not extras <= label.loose | _VARIANTS
+            or not extras <= label.loose | VARIANTS
             or not self.qualifiers - MEAN - FINAL <= qualifiers
             or (qualifiers - self.qualifiers) & OTHER
             or (self.split not in ("", split) and not is_near and not is_unsaid)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sweepd.scripts.printed.lines import HIDDEN, hide
+from sweepd.scripts.printed.lines import HIDDEN, hide, matches
 from sweepd.scripts.printed.names import HELD_OUT, terms
 
 _N = r"\d{1,3}(?:,\d{3}){1,4}(?![\d.])|\d{1,15}"
@@ -33,7 +33,9 @@ _COUNTER = re.compile(
 )
 _AFTER = re.compile(r"(?<=after )(?P<count>\d{1,15}) (?:(?P<epoch>epoch)|step|iteration|update)s?\b", re.IGNORECASE)
 _BRACKETED = re.compile(
-    rf"[\[(]\ {{0,9}}{_OF}(?:\ *\(\ *\d+%\))?\ *[\])]|^\ *(?P<bare>\d{{1,9}}/\d{{1,9}})(?![\w./])", re.VERBOSE
+    rf"""[\[(]\ {{0,9}}{_OF}(?:\ *\(\ *\d+%\))?\ *[\])]
+    | ^\ *(?:[a-zA-Z]+\ (?=[\d/]+:\ *{HIDDEN}))?(?P<bare>\d{{1,9}}/\d{{1,9}})(?![\w./])""",
+    re.VERBOSE,
 )
 # Boosting rounds, `[10]`; the tutorials' `[1, 2000]`; and `Train: 3 [`.
 _LEADING = re.compile(r" *(?:\[(\d{1,9})(?:, *(\d{1,9}))?\](?!:)|(?i:train): *(\d{1,9})(?= +\[))")
@@ -75,7 +77,7 @@ class Counters:
 def counters_in(text: str) -> tuple[Counters, str]:
     """Also gives the text with them hidden."""
     found, original = Counters(), text
-    if bar := next(filter(None, (pattern.search(text) for pattern in _BARS)), None):
+    if bar := next((it for pattern in _BARS for it in matches(pattern, text)), None):
         text, found.is_bar, found.is_keras = hide(text, *bar.span()), True, "keras" in bar.re.groupindex
         alone = bar.groupdict().get("alone")
         found.batch = _count(bar) if bar["count"] else Count(float(alone), None, bar.start()) if alone else None
@@ -83,7 +85,7 @@ def counters_in(text: str) -> tuple[Counters, str]:
         found.epoch = Count(float(leading[1] or leading[3]))
         found.batch = Count(float(leading[2])) if leading[2] else found.batch
         text = hide(text, *leading.span(3 if leading[3] else 0))
-    for match in _COUNTER.finditer(text):
+    for match in matches(_COUNTER, text):
         before = text[max(match.start() - 12, 0) : match.start()]
         kind = next(kind for kind in _KINDS if match[kind])
         if match["fraction"] and (kind != "epoch" or re.search(r"[a-zA-Z] \Z", before)):  # `loss this epoch: 0.3`
@@ -98,7 +100,7 @@ def counters_in(text: str) -> tuple[Counters, str]:
     if not found.has_any and (after := _AFTER.search(text)):
         setattr(found, "epoch" if after["epoch"] else "step", Count(float(after["count"]), None, after.start(), True))
     if not found.fold and (lettered := re.search(r"[Ff]old ([A-Z])\b", text)):
-        found.fold = Count(ord(lettered[1]))
+        found.fold, text = Count(ord(lettered[1])), hide(text, *lettered.span())
     text = _take_unnamed(found, text)
     if count := found.inner:
         heading = terms(re.split(r"(?i)loss|acc", original[: count.start])[0])
@@ -111,7 +113,7 @@ def counters_in(text: str) -> tuple[Counters, str]:
 def _take_unnamed(found: Counters, text: str) -> str:
     """`[64/600]` counts batches, and `[3/25][64/600]` epochs too. After a decimal, it is how a share was reached."""
     counts = []
-    for match in _BRACKETED.finditer(text):
+    for match in matches(_BRACKETED, text):
         before = text[max(match.start() - 30, 0) : match.start()]
         if match["bare"]:
             value, total = map(float, match["bare"].split("/"))
@@ -120,7 +122,7 @@ def _take_unnamed(found: Counters, text: str) -> str:
             counts.append(_count(match))
         elif not re.search(r"\d", before[-4:]):
             continue
-        text = hide(text, *match.span())
+        text = hide(text, *match.span("bare" if match["bare"] else 0))
     if counts and not found.epoch and (len(counts) > 1 or found.inner):
         found.epoch = counts.pop(0)
     found.batch = found.batch or next(iter(counts), None)
@@ -185,7 +187,7 @@ class Progress:
         self._epochs, self._steps = _Axis(), _Axis()
         self._fold: Count | None = None
         self._folds = 1.0
-        self._has_named_step = False
+        self._has_named_step = self._is_behind = False
         self._epoch_of_step: Count | None = None
         self._bar: tuple[Count, Count | None] | None = None  # its last count, and the epoch on its line
 
@@ -193,18 +195,28 @@ class Progress:
     def has_epochs(self) -> bool:
         return self._epochs.first is not None
 
-    def is_past(self, counters: Counters, *, speaks_of_best: bool) -> bool:
+    def align(self, counters: Counters) -> None:
+        """Under `Epoch 1/3`, a line may call the same epoch 0, and then all such lines are one behind."""
+        if (epoch := counters.epoch) and epoch.total is None and not epoch.is_amount:
+            now = self._epochs.count
+            self._is_behind |= bool(now and now.total and now.value == self._epochs.first == 1 and epoch.value == 0)
+            counters.epoch = epoch._replace(value=epoch.value + self._is_behind)
+
+    def is_past(self, counters: Counters, text: str) -> bool:
         """Whether the line looks back, as `epoch 3 had val_loss 0.2` does after epoch 9."""
         if self._is_new_fold(counters) or counters.is_bar or not counters.epoch:
             return False
-        return self._epochs.is_past(counters.epoch) or (speaks_of_best and self._epochs.is_restart(counters.epoch))
+        if self._epochs.is_restart(counters.epoch):
+            words = {*terms(text)}
+            return bool(words & {"best", "lowest", "highest", "restored"}) and "new" not in words
+        return self._epochs.is_past(counters.epoch)
 
     def counts_training_steps(self, counters: Counters) -> bool:
         """In `[eval] step 500/2000` it does, if the training has that total too."""
         step = counters.step
         return step is not None and (not counters.is_evaluating or step.total in (None, self._steps.total))
 
-    def advance(self, counters: Counters, *, has_measure: bool, has_metric: bool, is_heading: bool) -> None:
+    def advance(self, counters: Counters, text: str, *, has_measure: bool, has_metric: bool) -> None:
         """A line with no measure may be prose or a setting, so it can only lead to the next epoch."""
         if self._is_new_fold(counters):
             self.run += 1
@@ -214,8 +226,8 @@ class Progress:
             self._fold, self._folds = counters.fold, counters.fold.total or self._folds
         if epoch := counters.epoch:
             now = self._epochs.count.value if self._epochs.count else 0
-            is_sure = has_measure or epoch.total is not None or (is_heading and self.has_epochs)
-            if is_sure or now <= epoch.value <= now + 1:
+            is_heading = self.has_epochs and len(terms(text[: epoch.start])) <= 1  # `Starting epoch 3`
+            if has_measure or epoch.total is not None or is_heading or now <= epoch.value <= now + 1:
                 self._advance_epoch(epoch, counters, has_measure)
         if counters.step and has_measure and self.counts_training_steps(counters):
             self._has_named_step = True
@@ -228,13 +240,9 @@ class Progress:
     def place(self, counters: Counters) -> Place:
         epoch, step = self._epochs.count, self._steps.count
         is_global = self._has_named_step and (self.has_global_step or not self.has_epochs)
-        return Place(
-            self.run,
-            epoch.value if epoch else None,
-            int(step.value) if step and counters.step and is_global else None,
-            self._epochs.extent(self._folds),
-            self._steps.extent(self._folds),
-        )
+        shown = int(step.value) if step and counters.step and is_global else None
+        extents = self._epochs.extent(self._folds), self._steps.extent(self._folds)
+        return Place(self.run, epoch.value if epoch else None, shown, *extents)
 
     def _is_new_fold(self, counters: Counters) -> bool:
         return bool(counters.fold and self._fold and counters.fold.value != self._fold.value)
@@ -281,8 +289,3 @@ class Progress:
             self.run += self._has_named_step and not self.has_epochs and not self._epochs.earlier
             axis.restart()
         axis.move(step, step.value)
-
-
-def is_heading(text: str, counters: Counters) -> bool:
-    """Whether the line does little but name its epoch, as `Starting epoch 3` does."""
-    return counters.epoch is not None and len(terms(text[: counters.epoch.start].replace(HIDDEN, " "))) <= 1

@@ -11,7 +11,7 @@ from sweepd.scripts.printed.doubts import Doubt
 from sweepd.scripts.printed.fields import Field
 from sweepd.scripts.printed.lines import Line, LineSplitter, Number, captured
 from sweepd.scripts.printed.names import HELD_OUT, RESTORED, Label, Wanted, terms, vocabulary
-from sweepd.scripts.printed.progress import Count, Counters, Extent, Place, Progress, is_heading
+from sweepd.scripts.printed.progress import Count, Counters, Extent, Place, Progress
 from sweepd.scripts.printed.scanner import Scan, Scanner
 from sweepd.scripts.printed.series import Value
 from sweepd.spec import Metric
@@ -38,14 +38,6 @@ class Reading(NamedTuple):
     moment: int  # as passed with the text of the line
 
 
-class _Drawn(NamedTuple):
-    """A value in a bar, as it was last taken."""
-
-    text: str
-    turn: float
-    place: tuple[object, ...]
-
-
 class PrintedMetrics:
     def __init__(self, metric: Metric) -> None:
         self._metric, self._wanted = metric, Wanted(metric.name)
@@ -54,7 +46,7 @@ class PrintedMetrics:
         self._candidates = Candidates(metric, self._wanted, self._progress)
         self._serial = self._moment = 0
         self._names: set[str] = set()
-        self._in_bars: dict[str, _Drawn] = {}
+        self._in_bars: dict[str, tuple[str, float, object]] = {}  # as each was last taken: its text, turn and place
         self._has_begun = False
         self._is_in_epochs: bool | None = None
         self._position = 0.0
@@ -126,32 +118,26 @@ class PrintedMetrics:
     def _advance(self, scan: Scan, measures: list[Label], *, is_given: bool) -> bool:
         """Returns whether the line looks back at an earlier epoch."""
         counters = scan.counters
-        words = terms(scan.text)
-        is_past = self._progress.is_past(
-            counters, speaks_of_best=bool({"best", "lowest", "highest"}.intersection(words)) and "new" not in words
-        )
+        self._progress.align(counters)
+        is_past = self._progress.is_past(counters, scan.text)
         said = (label.meaning.qualifiers for label in measures)
         is_current = any("new" in it or it.isdisjoint({"best", *RESTORED}) for it in said)
         if is_given or not (scan.is_settings or is_past):
-            self._progress.advance(
-                counters,
-                has_measure=is_given or is_current,
-                has_metric=is_given or any(map(self._wanted.fit, measures)),
-                is_heading=is_heading(scan.text, counters),
-            )
+            has_metric = is_given or any(map(self._wanted.fit, measures))
+            self._progress.advance(counters, scan.text, has_measure=is_given or is_current, has_metric=has_metric)
         return is_past
 
     def _is_news(self, name: str, number: Number, counters: Counters, place: Place) -> bool:
         """A bar repeats its values whenever it is drawn, and shows a batch's loss until the next has ended."""
-        now = _Drawn(number.text, counters.inner.value if counters.inner else self._serial, place[:3])
-        if before := self._in_bars.get(name):
-            is_next_batch = name == "loss" and abs(now.turn - before.turn) > 1
-            can_be_stale = counters.is_bar and not counters.is_keras  # Lightning's shows the last epoch's values
-            if now.text == before.text and not is_next_batch and (can_be_stale or now.place == before.place):
-                return False
+        turn = counters.inner.value if counters.inner else self._serial
+        text, last_turn, last_place = self._in_bars.get(name, ("", 0, None))
+        is_next_batch = name == "loss" and abs(turn - last_turn) > 1
+        can_be_stale = counters.is_bar and not counters.is_keras  # Lightning's shows the last epoch's values
+        if number.text == text and not is_next_batch and (can_be_stale or place[:3] == last_place):
+            return False
         if len(self._in_bars) > 10 * MOST_NAMES:
             self._in_bars.clear()
-        self._in_bars[name] = now
+        self._in_bars[name] = number.text, turn, place[:3]
         return True
 
     def _others(self, fields: list[Field], counters: Counters) -> dict[str, float]:

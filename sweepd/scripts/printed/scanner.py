@@ -5,9 +5,9 @@ from collections import deque
 from itertools import takewhile
 from typing import NamedTuple
 
-from sweepd.scripts.printed.fields import Context, Field, FieldParser, unaccounted, without_amounts
-from sweepd.scripts.printed.lines import HIDDEN, Line, Number, numbers_of, squeezed, without_opaque
-from sweepd.scripts.printed.names import MEASURES, Label, Wanted, meaning, terms
+from sweepd.scripts.printed.fields import Context, Field, fields_in, unaccounted, without_amounts
+from sweepd.scripts.printed.lines import HIDDEN, Line, Number, matches, numbers_of, squeezed, without_opaque
+from sweepd.scripts.printed.names import BEST, MEAN, MEASURES, SPLITS, Label, Wanted, meaning, terms, vocabulary
 from sweepd.scripts.printed.progress import Counters, counters_in
 
 MOST_COLUMNS = 60
@@ -15,6 +15,8 @@ MOST_COLUMNS = 60
 _DELIMITED = [re.compile(cell) for cell in (r"[^|]+", r"[^,;]+|(?<=[,;])(?=[,;])", r"\S+(?: \S+)*", r"\S+")]
 _BLANK = re.compile(rf"(?i)[-+*?{HIDDEN}]*|n/?a|none|no.log|true|false|yes|no")
 _PAIR = re.compile(r"[^\W\d]'? *[:=] *\S")  # a line that names its own numbers is no row
+_ADJECTIVES = SPLITS | BEST | MEAN | vocabulary("total learning")
+_NOUNS = MEASURES | vocabulary("epoch ep step iter iteration fold lr rate time top")
 _WHOLE = {"all", "total"}  # the row of every class
 _SETTINGS = re.compile(
     r"""\w(?:Config|Arguments|Args)\s?[({] | Namespace\( | [a-z]Warning: | warnings\.warn
@@ -30,6 +32,11 @@ class Scan(NamedTuple):
     fields: list[Field]
     unread: list[Number] | None = None  # what a mention of the metric may stand for, if no field accounts for it
     is_settings: bool = False
+    heading: str = ""  # the split that it stands under
+
+    @property
+    def decimals(self) -> list[Number]:
+        return [number for number in numbers_of(self.text) if not number.is_integer]
 
 
 class Scanner:
@@ -45,13 +52,14 @@ class Scanner:
 
     def scan(self, line: Line) -> Scan:
         body = line.body()
-        indent = self._indent(line, body)
+        start = len(body) - len(body.lstrip())
+        indent = start - len(line.raw[:start].rstrip())  # after the logger's prefix
         if self._is_traceback(body, indent):
             return Scan("", Counters(), [])
         is_within = self._settings_indent is not None and indent > self._settings_indent
         counters, text = counters_in(without_opaque(squeezed(body)))
         text = without_amounts(text)
-        is_settings = bool(_SETTINGS.search(body))
+        is_settings = bool(matches(_SETTINGS, body))
         if not is_within or counters.is_bar:
             self._settings_indent = indent if is_settings and not numbers_of(body) else None
         is_settings |= self._settings_indent is not None and not (counters.epoch and len(numbers_of(body)) > 1)
@@ -68,59 +76,39 @@ class Scanner:
             self._traceback_indent = None
         return True
 
-    @staticmethod
-    def _indent(line: Line, body: str) -> int:
-        """After the logger's prefix, if there is one."""
-        start = len(body) - len(body.lstrip())
-        return start - len(line.raw[:start].rstrip())
-
     def _scan(self, body: str, text: str, counters: Counters) -> Scan:
         numbers = numbers_of(text)
         if not numbers and "best" in self._heading.qualifiers and not terms(text):  # the best one's epoch
             return Scan(text, Counters(), [])
         if not numbers:
             self._hear_words(body, text, counters)
-            return Scan(text, counters, [], unaccounted(self._wanted, text, [], "", has_counter=counters.has_any))
+            return Scan(text, counters, [], unaccounted(self._wanted, text, [], "", counters.has_any))
         context = self._loop if text.lstrip().startswith("* ") and not self._heading.split else self._heading
         if counters.has_any and not (context.qualifiers & {"best"} and not self._under_heading):
             context = self._heading = Context()
         if row := self._tables.row(body, text, numbers, counters, context):
-            unread = [it for it in reversed(numbers) if not it.is_integer] if row.is_unread else None
-            return Scan(text, counters, row.fields, unread)
-        parser = FieldParser(self._wanted, text, context, has_counter=counters.has_any)
-        fields = parser.parse(numbers)
+            return row
+        fields, after = fields_in(self._wanted, text, numbers, context, counters.has_any)
         own = {field.label.name for field in fields if field.label.meaning.is_measure}
         if own & self._under_heading and context is self._heading and context != Context():
             context = self._heading = Context()
-            parser = FieldParser(self._wanted, text, context, has_counter=counters.has_any)
-            fields = parser.parse(numbers)
-        if (
-            not (fields or "|" in text)
-            or counters.has_any
-            or parser.context.split != context.split
-            or len(self._under_heading) > 100
-        ):
-            self._heading, self._under_heading = Context(), set()
-        self._under_heading |= own if self._heading != Context() else set()
+            fields, after = fields_in(self._wanted, text, numbers, context, counters.has_any)
+        if counters.has_any or not (fields or "|" in text) or after.split != context.split:
+            self._heading = Context()
+        self._under_heading = self._under_heading | own if self._heading != Context() else set()
         if counters.inner:
-            self._loop = Context(parser.context.split, "line", variant=parser.context.variant)
-        return Scan(
-            text,
-            counters,
-            fields,
-            unaccounted(self._wanted, text, fields, parser.context.split, has_counter=counters.has_any),
-        )
+            self._loop = Context(after.split, "line", variant=after.variant)
+        unread = unaccounted(self._wanted, text, fields, after.split, counters.has_any)
+        return Scan(text, counters, fields, unread, heading=context.split)
 
     def _hear_words(self, body: str, text: str, counters: Counters) -> None:
         """A line with no number may head a table, or say which split the next lines are of."""
         words = terms(text.replace(HIDDEN, " "))
-        if words:
-            self._tables.hear_words(body)
+        if words and self._tables.hear_words(body) and not meaning(text).split and len(MEASURES & {*words}) > 1:
+            return  # a header stays under its table's title
         if words or counters.has_any:
-            is_title = (len(words) <= 5 or text.rstrip().endswith(":")) and not counters.is_bar
-            is_title &= not {"loaded", "saving", "saved", "new", "found"}.intersection(words) or text.rstrip().endswith(
-                ":"
-            )
+            is_short = len(words) <= 5 and {"loaded", "saving", "saved", "new", "found"}.isdisjoint(words)
+            is_title = (is_short or text.rstrip().endswith(":")) and not counters.is_bar
             heading = Context().after(text) if is_title and len({"train", "val", "test"} & {*words}) < 2 else Context()
             if not re.search(r":\s*\Z|\A\W*best|results?|metrics|summary|[-=*#]{3}", text, re.IGNORECASE):
                 heading = heading._replace(qualifiers=heading.qualifiers & {"before", "sanity", "initial", "final"})
@@ -141,15 +129,15 @@ def _cells(text: str, delimited: re.Pattern[str]) -> list[_Cell]:
 
 
 def _joined(words: list[_Cell]) -> list[_Cell]:
-    """With single spaces, `Epoch Train Loss Val Acc (%)` still has three columns."""
+    """With single spaces, `Epoch Train Loss Val Acc (%)` still has three columns. Empty if that is a guess."""
     cells: list[_Cell] = []
     for word in words:
-        before = meaning(cells[-1].text) if cells else None
-        if before and ((not before.core and (before.split or before.qualifiers - {"time"})) or word.text[0] in "(%"):
+        if cells and (_ADJECTIVES.issuperset(terms(cells[-1].text) or [""]) or word.text[0] in "(%"):
             cells[-1] = _Cell(f"{cells[-1].text} {word.text}", cells[-1].start, word.end)
         else:
             cells.append(word)
-    return cells
+    is_sure = len(cells) == len(words) or all(_NOUNS.intersection(terms(it.text)) for it in cells)
+    return cells if is_sure else []
 
 
 def _without_bar(text: str) -> str:
@@ -169,58 +157,62 @@ def _placed(field: Field, body: str) -> Field:
     return field._replace(number=field.number._replace(start=start, end=end), start=start, end=end)
 
 
-class Row(NamedTuple):
-    fields: list[Field]
-    is_unread: bool = False  # it is numbers under a header that names the metric, and they do not fit its columns
-
-
 class Tables:
     """Names the numbers in a row by the header above it."""
 
     def __init__(self, wanted: Wanted) -> None:
         self._wanted = wanted
         self._headers: deque[str] = deque(maxlen=3)  # the latest first; YOLO takes turns between two
-        self._is_under_header = self._is_under_row = False
+        self._is_under_header = self._is_under_row = self._is_under_whole = False
 
-    def hear_words(self, text: str) -> None:
-        """A line with no number, which may be a header."""
-        self._is_under_row = False
+    def hear_words(self, text: str) -> bool:
+        """Returns whether this line, which has no number, may be a header."""
+        self._is_under_row = self._is_under_header = False
         text = _without_bar(text)
         if re.search(r"\w=|\.[a-z]+\Z", text):  # a setting, or a file's name
-            return
+            return False
         words = {*terms(text)}
         is_telling = words & MEASURES or self._wanted.nouns <= words or {"train", "val"} <= words or "mean" in words
         if is_telling and len(text.split()) <= 2 * MOST_COLUMNS and not words & {"the", "to", "is", "for", "with"}:
             if text in self._headers:
                 self._headers.remove(text)
             self._headers.appendleft(text)
-            self._is_under_header = True
+            self._is_under_header, self._is_under_whole = True, False
+        return self._is_under_header
 
-    def row(self, body: str, text: str, numbers: list[Number], counters: Counters, context: Context) -> Row | None:
+    def row(self, body: str, text: str, numbers: list[Number], counters: Counters, context: Context) -> Scan | None:
         """`text` is `body` with its counters hidden. Those in the row's columns are added to `counters`."""
         is_first, self._is_under_header = self._is_under_header, False
         is_next, self._is_under_row = is_first or self._is_under_row, False
         if not self._headers or (not is_next and all(it.is_integer for it in numbers)):
             return None
         body = re.sub(r"(?<=No) (?=log)", "_", _without_bar(body))
+        unread = Scan(text, counters, [], [it for it in reversed(numbers) if not it.is_integer])
         for age, header in enumerate(self._headers):
             start = _shared_start(header, body)
             if _PAIR.search(body, start):
                 continue
-            for columns, cells in self._layouts(" " * start + header[start:], " " * start + body[start:]):
-                is_fresh = is_first and not age
-                if (len(columns) > 1 or is_fresh) and (fields := self._fields(columns, cells, counters, context)):
-                    if self._wanted.is_mentioned_in(text) and not any(self._wanted.fit(it.label) for it in fields):
-                        return None  # the line names the metric itself, and only happens to have as many words
-                    self._is_under_row = True
-                    return Row([_placed(field, body) for field in fields])
-        if _PAIR.search(body, _shared_start(self._headers[0], body)):
+            layouts = self._layouts(" " * start + header[start:], " " * start + body[start:])
+            read = [self._fields(*it, context) for it in layouts if len(it[0]) > 1 or (is_first and not age)]
+            if not (read := [it for it in read if it[0]]):
+                continue
+            claims = {tuple(it.start for it in row[0] if self._wanted.fit(it.label)): row for row in reversed(read)}
+            if [*claims] == [()] and self._wanted.is_mentioned_in(text):
+                return None  # the line names the metric itself, and only happens to have as many words
+            if len(claims.keys() - {()}) > 1:  # the header can be aligned in several ways
+                return unread
+            (fields, counted), self._is_under_row = claims[max(claims)], True
+            self._is_under_whole |= not _WHOLE.isdisjoint(terms(text)[:1])
+            counters.epoch, counters.step = counted.epoch or counters.epoch, counted.step
+            counters.fold = counted.fold or counters.fold
+            counters.batch = counters.batch if counters.is_bar and counted.epoch else None
+            return Scan(text, counters, [_placed(field, body) for field in fields])
+        if _PAIR.search(body, _shared_start(self._headers[0], body)) or "█" in body:
             return None
-        is_numeric = any(not it.is_integer for it in numbers) and len(
-            re.findall(r"[^\W\d]{3,}", text[: numbers[:2][-1].start])
-        ) <= (len(numbers) > 2)
+        words = re.findall(r"[^\W\d]{3,}", text[: numbers[:2][-1].start])
+        is_numeric = any(not it.is_integer for it in numbers) and len(words) <= (len(numbers) > 2)
         is_named = self._wanted.is_mentioned_in(self._headers[0], context.split)
-        return Row([], is_unread=True) if is_numeric and is_named and (is_first or len(numbers) > 1) else None
+        return unread if is_numeric and is_named and (is_first or len(numbers) > 1) else None
 
     def _layouts(self, header: str, body: str) -> list[tuple[list[_Cell], list[_Cell]]]:
         """The ways in which the two may be cut into as many cells."""
@@ -230,26 +222,21 @@ class Tables:
             return [(columns, cells) for columns, cells in pairs if len(columns) == len(cells)]
         words, spaced = _cells(header, narrow), _cells(header, wide)
         rows = _cells(body, narrow), _cells(body, wide)
-        headers = [_joined(words), spaced] if len(spaced) > 1 or len(words) < 4 else [_joined(words)]
+        headers = [spaced] * (len(spaced) > 1 or len(words) < 4) + [*filter(None, [_joined(words)])]
         layouts = [(columns, cells) for columns in headers for cells in rows if len(columns) == len(cells)]
         for columns in headers:
-            for cells in rows:
-                if (
-                    len(cells) == len(columns) + 1 > 2 and cells[0].end <= columns[0].start
-                ):  # a first column with no name
+            for cells in rows:  # the first column may have no name
+                if len(cells) == len(columns) + 1 > 2 and cells[0].end <= columns[0].start:
                     layouts.append(([_Cell("", 0, 0), *columns], cells))
-        for columns in headers:  # a remark may follow the last column
-            remark = rows[0][len(columns) :]
+            remark = rows[0][len(columns) :]  # and a remark may follow the last
             if len(columns) > 1 and remark and not numbers_of(remark[0].text):
                 layouts.append((columns, rows[0][: len(columns)]))
-        under = [
-            [it for it in spaced if it.start < cell.end and cell.start < it.end] for cell in rows[0][:MOST_COLUMNS]
-        ]
-        if 2 < len(under) < len(spaced) and all(len(it) == 1 for it in under):  # some cells are empty
+        under = [[it for it in spaced if it.start < at.end and at.start < it.end] for at in rows[0][:MOST_COLUMNS]]
+        if 2 < len(under) <= len(spaced) and all(len(it) == 1 for it in under):  # some cells are empty
             layouts.append(([it[0] for it in under], rows[0]))
         return layouts
 
-    def _fields(self, columns: list[_Cell], cells: list[_Cell], counters: Counters, context: Context) -> list[Field]:
+    def _fields(self, columns: list[_Cell], cells: list[_Cell], context: Context) -> tuple[list[Field], Counters]:
         values: list[tuple[str, Number, bool]] = []
         counted, title = Counters(), list[str]()
         for column, cell in zip(columns, cells, strict=True):
@@ -258,31 +245,22 @@ class Tables:
             if numbers and numbers[0].start == 0 and (named.has_any or named.fold):
                 for kind in ("epoch", "step", "fold"):
                     setattr(counted, kind, getattr(named, kind) or getattr(counted, kind))
+            elif cell is cells[0] and cell.text.isdigit() and meaning(column.text).core == {"loss"}:
+                return [], counted  # an index, so the header is one column short
             elif numbers and numbers[0].start == 0 and column.text:
                 has_spread = len(numbers) == 2 and bool(re.search(r"±|\+/?-", cell.text))
-                if numbers[0].unit in ("", "%") and (
-                    numbers[0].end == len(cell.text) or has_spread or cell.text[-1] == "*"
-                ):
+                is_whole = numbers[0].end == len(cell.text) or has_spread or cell.text[-1] == "*"
+                if is_whole and numbers[0].unit in ("", "%"):
                     values.append((column.text, numbers[0]._replace(start=cell.start, end=cell.end), has_spread))
                 elif self._wanted.is_named_by(column.text) or (cell is cells[0] and "/" in cell.text):
-                    return []
+                    return [], counted
             elif cell.text.isdigit():  # an index, unless it is the class in scikit-learn's report
                 title += [f"class{cell.text}"] * (columns[-1].text == "support")
             elif not _BLANK.fullmatch(cell.text):
                 if meaning(column.text).is_measure or (values and len(columns) < 3):
-                    return []
+                    return [], counted
                 title += [] if values or cell.text.lower() in _WHOLE else [cell.text]
-        fields = [self._field(" ".join(title), *value, context) for value in values]
-        if not any(it.label.meaning.is_measure or self._wanted.fit(it.label) for it in fields):
-            return []
-        self._count(counters, counted)
-        return fields
-
-    @staticmethod
-    def _count(counters: Counters, counted: Counters) -> None:
-        counters.epoch, counters.step = counted.epoch or counters.epoch, counted.step
-        counters.fold = counted.fold or counters.fold
-        counters.batch = counters.batch if counters.is_bar and counted.epoch else None
+        return [self._field(" ".join(title), *value, context) for value in values], counted
 
     def _field(self, title: str, column: str, number: Number, has_spread: bool, context: Context) -> Field:
         column = re.sub(r"\A\w+\((?=\w+\Z)", "", column)  # YOLO's `Box(P`
@@ -290,7 +268,6 @@ class Tables:
         if not said.split and context.split:
             said, split_from = said._replace(split=context.split), "heading"
         name = "_".join(re.findall(r"[\w@./-]+", f"{title} {column}".lower()))
-        label = Label(
-            name, said._replace(qualifiers=said.qualifiers | context.qualifiers), frozenset(terms(title)), split_from
-        )
+        loose = frozenset(() if self._is_under_whole else terms(title))  # the rows under `all` are its parts
+        label = Label(name, said._replace(qualifiers=said.qualifiers | context.qualifiers), loose, split_from)
         return Field(label, number, number.start, number.end, has_spread=has_spread)

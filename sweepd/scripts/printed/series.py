@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -41,15 +40,11 @@ class Value:
     is_wordy: bool = False  # its line has no counter, and words that were not understood
     is_untrained: bool = False
     is_closing: bool = False  # worded as a summary, with no counter
+    training: Number | None = None  # beside a value that is called by its split alone
 
     @property
     def is_finite(self) -> bool:
         return math.isfinite(self.number.value)
-
-    @property
-    def authority(self) -> int:
-        """Of two tellings of one value, a plain line's is kept."""
-        return 0 if self.is_change else 1 if self.is_bar else 2
 
 
 class Key(NamedTuple):
@@ -59,7 +54,7 @@ class Key(NamedTuple):
     @property
     def rank(self) -> tuple[object, ...]:
         fit = self.fit
-        return self.basis == Basis.BEST, fit.is_distant, self.basis, len(fit.extras), fit.preference, fit
+        return self.basis == Basis.BEST, fit.is_bare, fit.is_distant, self.basis, len(fit.extras), fit.preference, fit
 
 
 class Series:
@@ -77,6 +72,7 @@ class Series:
         self.recent: deque[Number] = deque(maxlen=3)
         self.unsent: deque[Value] = deque(maxlen=MOST_HELD)
         self.closing: list[Value] = []  # summaries that nothing has come after
+        self.of_folds: dict[int, Number] = {}  # the last value of each
         self.shapes: Counter[str] = Counter()
         self.clash: Value | None = None  # the latest second value for one place in the training
         self.clashes = 0
@@ -94,6 +90,12 @@ class Series:
         cost = self._metric.cost
         return value.is_finite and (than is None or cost(value.number.value) < cost(than.number.value))
 
+    def has_mean(self, number: Number) -> bool:
+        """Whether it is the mean of the folds' values."""
+        folds = self.of_folds.values()
+        mean, rounding = sum(it.value / len(folds) for it in folds), max((it.rounding for it in folds), default=0)
+        return len(folds) > 1 and abs(mean - number.value) <= rounding + number.rounding
+
     def add(self, value: Value) -> None:
         if self._is_retold(value):
             return
@@ -108,6 +110,7 @@ class Series:
             self.clash = value
         self.count, self.first, self.last, self._tellings = self.count + 1, self.first or value, value, {value.shape}
         self.best = value if self.is_better(value, self.best) else self.best
+        self.of_folds[value.place.run % MOST_HELD] = value.number
         self.lowest, self.highest = min(self.lowest, value.number.value), max(self.highest, value.number.value)
         if len(self.shapes) < MOST_SHAPES or value.shape in self.shapes:
             self.shapes[value.shape] += 1
@@ -124,7 +127,7 @@ class Series:
             return False
         if len(self._tellings) < MOST_SHAPES:
             self._tellings.add(value.shape)
-        if value.authority > last.authority:
+        if (last.is_change or last.is_bar) and not (value.is_change or value.is_bar):  # a plain line's is kept
             self.last, self.best = value, value if self.best is last else self.best
         return True
 
@@ -150,18 +153,13 @@ class Series:
             self.last = None
             self.add(last)
 
-    def end_only_pass(self) -> None:
-        """A count that never started again was of the training itself, so each of its values is a report."""
-        while self.batches:
-            self.add(self.batches.popleft())
-
     def has_nan_batches(self) -> bool:
         latest = [self.batches[-index] for index in range(1, min(len(self.batches), NAN_BATCHES) + 1)]
         return len(latest) == NAN_BATCHES and not any(value.is_finite for value in latest)
 
-    def take_unsent(self) -> Iterator[Value]:
-        while self.unsent:
-            yield self.unsent.popleft()
+    def take_unsent(self) -> list[Value]:
+        taken, self.unsent = list(self.unsent), deque(maxlen=MOST_HELD)
+        return taken
 
 
 def _spot(value: Value) -> tuple[object, ...] | None:
