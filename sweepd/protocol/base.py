@@ -60,6 +60,8 @@ Manifest = Annotated[dict[Annotated[str, AfterValidator(_inside)], StoredFile], 
 class Weights(StoredFile):
     """A state dict for `torch.load`, with no wrapper's prefix on its keys."""
 
+    model_config = ConfigDict(from_attributes=True)  # so that a plain `StoredFile` will do
+
     moment: Sentence = Field("the end of training", description="Which moment of the training they are from.")
     value: float | None = Field(None, description="The sweep's metric at that moment, if that is known.")
     checkpoint: Manifest = Field({}, description="A framework's own checkpoint of that moment, by path.")

@@ -102,7 +102,9 @@ def _tell(tx: Transaction, trial: TrialRow, kind: str, message: str) -> None:
 def _recount(tx: Transaction, sweep: SweepRow, trial: TrialRow) -> None:
     """Its summary, from the points that are left."""
     metric, ends = sweep.spec.metric, tx.curves.latest(trial)
-    values = [point.value for point in tx.curves.of(trial, metric.name) if point.length and point.position]
+    # As in `writes`, what came before a training of known length is no part of it.
+    curve = tx.curves.of(trial, metric.name)
+    values = [point.value for point in curve if not trial.length or (point.length and point.position)]
     tx.trials.update(
         trial.id,
         value=functools.reduce(metric.summarize, values, None),
