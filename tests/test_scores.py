@@ -115,6 +115,8 @@ for epoch, loss in enumerate([0.5, 0.1, 0.6, 0.7, 0.8, 0.9], 1):
         ("last", "epoch <= 2 and torch.save(best, 'm.pt')", "", 0.9, 2, "add `summary: best`"),
         ("last", "", "model.load_state_dict(best); print('val_loss 0.1')", 0.1, 2, "the script restored"),
         ("last", "", "model.load_state_dict(best); torch.save(best, 'm.pt')", 0.9, 2, "Other weights were loaded"),
+        ("last", "", "del optimizer; torch.save(model, 'm.pt')", 0.9, 6, "in epoch 6, and earned"),
+        ("last", "", "del optimizer; model.load_state_dict(best); torch.save(model, 'm')", 0.9, 2, "did not earn"),
         ("last", "", "torch.save(best, 'm.pt')", 0.9, 2, "in epoch 2, and did not earn"),
         ("last", "", "torch.save({'weight': torch.tensor(7)}, 'average.pt')", 0.9, 7, "cannot tell"),
     ],

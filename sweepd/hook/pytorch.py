@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 LOOK_SECONDS = 0.05  # between looks for the worker's order to stop
 BEAT_SECONDS = 1
 LONGEST_HALT_SECONDS = 10
-MOST_SAMPLES, MOST_MOMENTS = 10_000, 100
+MOST_PROBES, MOST_SAMPLES, MOST_MOMENTS = 12, 10_000, 100
 LOADS_APART = 5  # times what a copy took, for scripts that load at every step, as meta-learning does
 
 copies_saves = True  # a framework's callback turns this off, since it keeps the weights itself
@@ -26,7 +26,6 @@ copies_saves = True  # a framework's callback turns this off, since it keeps the
 
 class _Training:
     def __init__(self) -> None:
-        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.optimizer_made_at = self.copies = 0
         self.next_look = self.next_beat = self.next_restore = 0.0
         # Since the last step:
@@ -41,11 +40,17 @@ class _History:
     """
 
     def __init__(self) -> None:
+        self.probes: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # they outlive optimizers
         self._moments: dict[int, dict[str, list[int]]] = {}  # by parameter, and then by its numbers
         self._shapes: dict[int, Any] = {}
 
+    def watch(self, optimizer: Any) -> None:
+        found = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
+        found = [each for each in found if type(each).__name__ == "Parameter"]  # a shard cannot be read alone
+        self.probes.update({id(each): each for each in found[:: len(found) // 2 + 1] + found[-1:]})
+
     def record(self) -> None:
-        for parameter in (each for optimizer in _training.optimizers for each in _probes_of(optimizer)):
+        for parameter in filter(_can_be_read, list(self.probes.values())[-MOST_PROBES:]):
             seen = self._moments.setdefault(id(parameter), {})
             moments = seen.setdefault(weights.sample_of(parameter), [])
             moments[:] = [*moments[-MOST_MOMENTS:], channel.moment]
@@ -117,7 +122,7 @@ def _hear_new_optimizer(optimizer: Any, *_: object, **__: object) -> None:
         os._exit(0)
     if channel.moment > max(channel.UNTRAINED, _training.optimizer_made_at):
         channel.send(trains_again=True)
-    _training.optimizers.add(optimizer)
+    _history.watch(optimizer)
     _training.optimizer_made_at = channel.moment
     channel.moment = max(channel.moment, channel.UNTRAINED)
 
@@ -141,12 +146,11 @@ def _end_moment() -> None:
     _training.saved = {}
 
 
-def _probes_of(optimizer: Any) -> list[Any]:
-    found = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
-    found = found[:: len(found) // 2 + 1] + found[-1:]
-    if any(each.is_cuda for each in found) and sys.modules["torch"].cuda.is_current_stream_capturing():
-        return []
-    return [each for each in found if type(each).__name__ == "Parameter" and each.device.type in ("cpu", "cuda", "mps")]
+def _can_be_read(parameter: Any) -> bool:
+    """A read would break the capture of a CUDA graph, and make XLA compile again."""
+    if parameter.is_cuda:
+        return not sys.modules["torch"].cuda.is_current_stream_capturing()
+    return parameter.device.type in ("cpu", "mps")
 
 
 def _halt_if_told(deadline: float) -> None:
@@ -166,9 +170,7 @@ def _is_restoring(model: Any) -> bool:
     """Loading into a target network or a moving average is part of a step. Loading the best model is news."""
     if channel.moment <= channel.UNTRAINED:
         return False
-    groups = [group for optimizer in _training.optimizers for group in optimizer.param_groups]
-    trained = {id(parameter) for group in groups for parameter in group["params"]}
-    return _training.has_read_a_file or any(id(parameter) in trained for parameter in model.parameters())
+    return _training.has_read_a_file or any(id(parameter) in _history.probes for parameter in model.parameters())
 
 
 def _hear_restoring(model: Any, *_: object, **__: object) -> None:
