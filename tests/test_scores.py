@@ -9,7 +9,7 @@ from torch import nn
 from holders import Holder, submit
 from playing import Clock
 from support import notes_of, sweep_of, write_sweep
-from sweepd.hook.weights import plain_state_dict
+from sweepd.hook.weights import fingerprint, plain_state_dict
 from sweepd.protocol import Weights
 from sweepd.spec import Metric
 from sweepd.trial.progress import Progress
@@ -78,6 +78,15 @@ def test_fit_hands_back_the_plain_weights_of_its_best_validation(site, tmp_path)
     best = best_of(site, tmp_path, code, metric={"summary": "best"}, pruner="none")
     assert best.value == pytest.approx((weight_of(best, tmp_path) - 1) ** 2, rel=1e-3)
     assert best.value < best.curve()[-1][1] / 10
+
+
+def test_freezing_a_layer_is_no_change_of_weights():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    before = fingerprint([model])
+    model[0].requires_grad_(False)
+    assert fingerprint([model]) == before
+    model[1].bias.data += 1
+    assert fingerprint([model]) != before
 
 
 def test_weights_load_into_the_plain_model_whatever_wrapped_it():

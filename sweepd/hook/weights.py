@@ -27,6 +27,9 @@ LARGEST_SNAPSHOT = 2e9  # bytes of host memory
 # The classes that put a prefix on the keys of the model inside them.
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "DistributedDataParallel": "module", "DataParallel": "module"}
 
+# The parameters in each kind of model's fingerprint. They are chosen once, since layers are frozen and thawed.
+_sampled: dict[tuple[type, int], list[int]] = {}
+
 
 class WeightsKeeper:
     """Is offered the models at each report of the sweep's metric. Its folder always holds one whole set."""
@@ -195,8 +198,9 @@ def fingerprint(models: Sequence[Any]) -> list[Any]:
     if isinstance(models[0], Snapshot):
         return models[0].fingerprint
     found = [each for model in models for each in model.parameters() if type(each).__name__ == "Parameter"]
-    found = [each for each in found if each.requires_grad] or found
-    return [sample_of(each) for each in found[:: len(found) // 6 + 1] + found[-1:]]
+    trained = [place for place, each in enumerate(found) if each.requires_grad] or [*range(len(found))]
+    places = _sampled.setdefault((type(models[0]), len(found)), trained[:: len(trained) // 6 + 1] + trained[-1:])
+    return [sample_of(found[place]) for place in places]
 
 
 def sample_of(tensor: Any) -> str:
