@@ -319,6 +319,19 @@ def test_the_scalars_of_batches_and_of_a_namesake_are_not_the_metric(site, tmp_p
 
 
 @pytest.mark.slow
+def test_printed_values_that_are_read_late_are_still_the_logged_ones(site, tmp_path):
+    script = """
+        from torch.utils.tensorboard import SummaryWriter
+        writer = SummaryWriter()
+        for step, reward in [(10, 1), (20, 2), (20, 3), (30, 4), (40, 5), (50, 6)]:
+            print(f"global_step={step}, episodic_return=[{reward}.]")
+            writer.add_scalar("charts/episodic_return", reward, step)
+    """
+    best = sweep_of(site, tmp_path, script, metric={"name": "charts/episodic_return", "goal": "maximize"}).best()
+    assert ([value for _, value in best.curve()], best.notes) == ([1, 2, 3, 4, 5, 6], [])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "state"), [("pass", "completed"), ("raise SystemExit(3)", "failed")])
 def test_the_end_of_the_main_thread_is_the_end_of_the_trial(site, tmp_path, ending, state):
     script = f"""

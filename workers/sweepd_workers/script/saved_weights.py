@@ -3,7 +3,7 @@
 import json
 import math
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from sweepd.hook import channel, weights
 from sweepd.spec import Metric
@@ -17,15 +17,6 @@ class Moment(NamedTuple):
 
     pid: int
     changes: int
-
-    @property
-    def packed(self) -> int:
-        """As the one number that the reader of printed text carries along with a line."""
-        return self.pid << 64 | self.changes
-
-    @classmethod
-    def unpacked(cls, number: int) -> Self:
-        return cls(*divmod(number, 2**64))
 
 
 class Copy(NamedTuple):

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import math
+import struct
 import time
+from array import array
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from enum import IntEnum
@@ -35,6 +37,10 @@ REPORTS_OF_A_TRAINING = 3  # a child that gives the metric this often is taken f
 SCALARS_OF_BATCHES = 3  # so many for each printed value, and unlike it, are those of single batches
 MOST_HELD = 100_000
 MOST_READERS = 32
+
+# A reader may hold a line back. The number that it carries along says who printed it, at what moment, and after how
+# many of TensorBoard's values.
+_STAMP = struct.Struct("QQQ")
 
 
 class Speaker(IntEnum):
@@ -117,7 +123,8 @@ class Sources:
         if speaker == Speaker.BYSTANDER and self._owner and self._owner.speaker > speaker:
             return
         reader = self._main_reader if frame.role == channel.MAIN else self._reader_of(frame.pid)
-        self._hear_readings(reader.read(text, Moment(frame.pid, frame.moment).packed), speaker, reader)
+        stamp = int.from_bytes(_STAMP.pack(frame.pid, frame.moment, len(self._scalars.logged)))
+        self._hear_readings(reader.read(text, stamp), speaker, reader)
 
     def hear_event(self, event: Mapping[str, Any], frame: Frame) -> None:
         """One from the hook, a callback, `sweepd.report` or `wandb.log`."""
@@ -185,11 +192,12 @@ class Sources:
             if speaker >= (self._owner.speaker if self._owner else Speaker.CHILD):
                 self.progress.hear_printed(reading)
             value = reading.metrics.get(self._metric.name)
-            if origin == _PRINTED and value is not None and self._scalars.prove_to_be_batches(value):
+            pid, changes, logged = _STAMP.unpack(reading.moment.to_bytes(_STAMP.size))
+            if origin == _PRINTED and value is not None and self._scalars.prove_to_be_batches(value, logged):
                 self._disown(_TENSORBOARD)
             if reading.metrics:
                 metrics = reading.metrics if reading.epoch is None else {"epoch": reading.epoch, **reading.metrics}
-                self._hear(origin, metrics, reading.step, reading.epoch, Moment.unpacked(reading.moment), reader)
+                self._hear(origin, metrics, reading.step, reading.epoch, Moment(pid, changes), reader)
 
     def _read_calls(self) -> None:
         """Those of a script that has no hook."""
@@ -306,7 +314,7 @@ class Sources:
             return f"Its first rank never gave `{name}`, so its value is what another one gave."
         if last.origin == _TENSORBOARD and (printed := self._scalars.unlogged()) is not None:
             return (
-                f"Its value is from TensorBoard, but it printed a `{name}` of {brief(printed)} that it never logged. "
+                f"Its value is from TensorBoard, but it printed a `{name}` of {brief(printed)} that it did not log. "
                 "To rank by what it prints, give `metric` a `pattern`."
             )
         return None
@@ -352,9 +360,9 @@ class _Scalars:
         self._has_pattern = has_pattern  # then the printed value is the one that the user wants
         self._metric = metric
         self._tag: str | None = None
-        self._logged: deque[float] = deque(maxlen=1_000)
-        self._since_print = 0
+        self.logged = array("d")
         self._printed: float | None = None
+        self._printed_after = 0  # so many logged values
 
     def takes_over(self, scalars: Mapping[str, float]) -> bool:
         """The first tag that means the metric stands for it, until its very name comes."""
@@ -369,21 +377,20 @@ class _Scalars:
             value = named.pop(self._tag)
             named[f"batch_{self._metric}"[:200] if self.are_batches else self._metric] = value
             if is_heard:
-                self._logged.append(value)
-                self._since_print += 1
+                self.logged.append(value)
         return named
 
-    def prove_to_be_batches(self, printed: float) -> bool:
-        count, self._since_print, self._printed = self._since_print, 0, printed
-        is_outdone = self._has_pattern or (count >= SCALARS_OF_BATCHES and not _is_shown(printed, self._logged[-1]))
+    def prove_to_be_batches(self, printed: float, after: int) -> bool:
+        count, self._printed, self._printed_after = after - self._printed_after, printed, after
+        is_outdone = self._has_pattern or (count >= SCALARS_OF_BATCHES and self.unlogged() is not None)
         is_news = is_outdone and not self.are_batches
         self.are_batches |= is_news
         return is_news
 
     def unlogged(self) -> float | None:
-        """The last printed value, if it is none of the logged ones."""
-        printed = self._printed
-        return None if printed is None or any(_is_shown(printed, each) for each in self._logged) else printed
+        """The last printed value, unless it was logged just before or just after."""
+        printed, neighbours = self._printed, self.logged[max(self._printed_after - 1, 0) : self._printed_after + 1]
+        return None if printed is None or any(_is_shown(printed, each) for each in neighbours) else printed
 
 
 def _when(report: _Report, series: Progress) -> str:
