@@ -56,7 +56,10 @@ def _watch_main_thread(threading: Any) -> None:
     """
     wait_for_threads, is_waiting = threading._shutdown, [False]
 
+    signals = sys.modules["_signal"]
+
     def stop_waiting(*_: object) -> None:
+        signals.signal(signals.SIGURG, signals.SIG_IGN)  # the worker repeats it, and once is enough
         processes = sys.modules.get("multiprocessing.process")
         children = processes.active_children() if processes else []
         threads = [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
@@ -71,7 +74,6 @@ def _watch_main_thread(threading: Any) -> None:
 
     @guarded
     def announce() -> None:
-        signals = sys.modules["_signal"]
         signals.signal(signals.SIGURG, stop_waiting)
         channel.send(ended=1 if hasattr(sys, "last_value") else 0)
 
