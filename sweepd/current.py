@@ -38,9 +38,8 @@ def tell_runner(**news: Any) -> None:
     """Through the hook, or else a file that a `command`'s trial follows. Of several ranks, the first is heard."""
     if hook := sys.modules.get("_sweepd_hook.channel"):
         hook.send(**json.loads(json.dumps(news)))  # as built-in types
-    elif (path := os.environ.get("SWEEPD_REPORTS")) and os.environ.get(
-        "RANK", os.environ.get("LOCAL_RANK", "0")
-    ) == "0":
+        return
+    if (path := os.environ.get("SWEEPD_REPORTS")) and os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
         with open(path, "ab", buffering=0) as file:  # noqa: PTH123
             file.write(json.dumps(news).encode() + b"\n")
 

@@ -31,7 +31,7 @@ def advance(tx: Transaction, sweep_id: str, *, is_routine: bool = False) -> None
 
     situation = situation_of(tx, sweep)
     plan, history = Plan(situation), situation.history
-    is_busy = _stop_the_overdue(tx, sweep, plan) if plan.overdue() or plan.endless() else tally.is_busy
+    is_busy = _stop_the_overdue(tx, sweep, plan) if plan.overdue() else tally.is_busy
     is_over = not is_busy and plan.next_step() is None
     _prune(tx, sweep, plan, history.at(history.are("paused")) if is_over else plan.hopeless())
     if is_over and not confirming.begin(tx, sweep):
@@ -55,10 +55,10 @@ def keep_time(store: Store) -> None:
 def _stop_the_overdue(tx: Transaction, sweep: SweepRow, plan: "Plan") -> bool:
     """Returns whether any trial is still under way."""
     overdue = {trial.number for trial in plan.overdue()}
-    endless = {trial.number for trial in plan.endless()}
+    endless = {trial.number for trial in plan.endless()}  # these are among the overdue
     is_busy = False
     for trial in tx.trials.of(sweep.id, states=["queued", "running"]):
-        is_overdue = trial.number in overdue | endless and not trial.is_extra
+        is_overdue = trial.number in overdue and not trial.is_extra
         if is_overdue and trial.state == "queued":
             end_trial(tx, trial.id, "pruned", _OUT_OF_TIME)
             continue

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from sweepd.divergence import blew_up_before_reporting
+from sweepd.findings import DOUBTFUL_SCORE, WEIGHTS_MOMENT
 from sweepd.protocol.report import Remark
 from sweepd.text import brief, listed
 from sweepd_api.report.evidence import Evidence
@@ -10,8 +11,8 @@ from sweepd_api.report.evidence import Evidence
 MOST_NAMED = 5
 
 _ABOUT_THE_RESULT = {
-    "doubtful_score": "Its score may have been misread.",
-    "weights_moment": "Its weights may not be those that earned its score.",
+    DOUBTFUL_SCORE: "Its score may have been misread.",
+    WEIGHTS_MOMENT: "Its weights may not be those that earned its score.",
 }
 
 
@@ -25,7 +26,7 @@ def about_the_winner(evidence: Evidence) -> Iterator[Remark]:
         for row in evidence.rows
         if row.state == "completed" and row.number != best.number
         for note in row.notes or ()
-        if note["kind"] == "doubtful_score"
+        if note["kind"] == DOUBTFUL_SCORE
     }
     if rivals:
         first, *others = rivals

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from sweepd.errors import TrialStopped, TrialSuspended, causes
 from sweepd.findings import Findings, Note
-from sweepd.hook.weights import WeightsKeeper, size_of
+from sweepd.hook.weights import GUESSED_BYTES_PER_SECOND, WeightsKeeper, size_of
 from sweepd.resuming import Stateful, pack_folder, unpack_folder
 from sweepd.text import in_words, shortened
 from sweepd_workers.channel import HandBack, Snapshot, Task
@@ -30,7 +30,6 @@ SHORTEST_GAP = 1  # second
 LONGEST_GAP = 600
 SHARE_AT_RISK = 0.2  # of the time trained so far
 SHARE_SPENT = 0.02  # of the time, on saving
-GUESSED_BYTES_PER_SECOND = 500e6
 
 
 class _TooLarge(Exception):

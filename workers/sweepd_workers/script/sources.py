@@ -12,8 +12,6 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
 from sweepd.errors import TrialStopped
 from sweepd.findings import DOUBTFUL_SCORE, Note
 from sweepd.hook import channel
@@ -26,6 +24,7 @@ from sweepd.text import brief, shortened
 from sweepd.trial.progress import Progress, restarted_message
 from sweepd.trial.reporter import Reporter
 from sweepd_workers.channel import Task
+from sweepd_workers.processes import is_running
 from sweepd_workers.script.event_files import EventFiles, scalar_name
 from sweepd_workers.script.progress import Landmarks, ScriptProgress
 from sweepd_workers.script.saved_weights import Moment, SavedWeights
@@ -337,7 +336,7 @@ class _Speakers:
         speaker = Speaker.BYSTANDER
         if frame.role != channel.BYSTANDER:
             is_training = is_training or frame.moment > channel.UNTRAINED
-            if is_training and frame.pid != self._trainer and not (self._trainer and _is_running(self._trainer)):
+            if is_training and frame.pid != self._trainer and not (self._trainer and is_running(self._trainer)):
                 self._trainer = frame.pid
             speaker = Speaker.TRAINING if frame.role == channel.MAIN or frame.pid == self._trainer else Speaker.CHILD
         self.known[frame.pid] = speaker
@@ -421,9 +420,3 @@ def _is_rounded(shown: float, exact: float | None) -> bool:
     """Whether `shown` is `exact`, as printing it with so few digits would give."""
     digits = len(f"{shown:.12f}".rstrip("0").partition(".")[2])
     return exact is not None and math.isclose(shown, exact, rel_tol=1e-6, abs_tol=0.51 * 10 ** -max(digits, 1))
-
-
-def _is_running(pid: int) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False

@@ -15,13 +15,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
 
-import psutil
 from pydantic import ValidationError
 
 from sweepd.protocol import Outcome
 from sweepd.text import shortened
 from sweepd_workers.channel import STACK_SIGNAL, FromTrial, HandBack, Job, Lines
 from sweepd_workers.outcomes import LOST_PEER, outcome_of_exit
+from sweepd_workers.processes import is_running
 
 LOOK_SECONDS = 0.02
 LINGER_SECONDS = 1  # for the other ranks, once one has died
@@ -100,7 +100,7 @@ class Agent:
         for line in self.worker.receive() or ():
             self._ranks[0].lines.send_line(line)
         for rank in self._ranks:
-            has_gone = rank.pid is not None and not _is_running(rank.pid)  # first, so that its last words are read
+            has_gone = rank.pid is not None and not is_running(rank.pid)  # first, so that its last words are read
             while (lines := rank.lines.receive()) is not None:
                 for line in lines:
                     self._hear(rank, line)
@@ -183,9 +183,3 @@ class Agent:
 
 def _cause(outcome: Outcome) -> str | None:
     return (outcome.diagnosis or {}).get("cause")
-
-
-def _is_running(pid: int) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
