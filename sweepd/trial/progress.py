@@ -70,6 +70,6 @@ class Progress:
 
 def restarted_message(metric: str, trainings: int) -> str:
     return (
-        f"It seems to have trained {trainings} times, as over folds or seeds, and no closing mean of `{metric}` was "
-        "seen. So its value is from one of them alone; to rank it by their mean, print or report that last."
+        f"It seems to have trained {trainings} times, as in cross-validation, and gave no mean `{metric}` at the "
+        "end. So its value is from one of those runs alone; to rank it by their mean, print or report that last."
     )
