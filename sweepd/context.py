@@ -6,7 +6,7 @@ This module imports torch only inside functions, because a script's runner uses 
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -32,11 +32,20 @@ class TrialContext(ABC):
     metric: str | None = None  # the name that the sweep ranks trials by
     preview_bytes = 0  # the host memory that a preview from averaged weights may take; 0 if the sweep wants none
     will_resume = False  # whether the stop leaves the trial to be run again
+    group_size = 1  # how many trials share the process, as members of a fused group
+    has_neighbours = False  # other trials may be using memory that it needs
     _outcome: Outcome | None = None
 
     def start(self, length: int | None, checkpointer: "Checkpointer | None") -> int:
         """Declares the training's length, loads the trial's checkpoint if any, and returns the steps already done."""
         return 0
+
+    def train_fused(self, trainer: Any, steps: Iterator[Any]) -> bool:
+        """May take some or all of `fit`'s steps in a fused group. Says whether the training is over."""
+        return False
+
+    def count_fused_steps(self, count: int) -> None:  # noqa: B027
+        """Counts steps that the optimizer's hooks have not seen."""
 
     @abstractmethod
     def report(self, metrics: Mapping[str, float], step: int, position: float) -> None:

@@ -65,7 +65,7 @@ def run(
         Option(help="The GPUs to use, such as 0,1 or all. By default, the idle ones, or the CPU if there are none."),
     ] = None,
     cpu: options.Cpu = False,
-    slots: options.Slots = 1,
+    slots: options.Slots = "1",
     share: options.Share = False,
     resume: Annotated[
         bool, Option("--resume", help="Continue this file's sweep and apply the file's changes, or else start one.")

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _SWEEP = "A sweep's id, or a name, which means the newest sweep of that name."
 
+MAX_SLOTS = 256
+
 
 def _setting(text: str, metavar: str | None = None) -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel="Connection")
@@ -35,6 +37,14 @@ def _sweep_names(incomplete: str) -> list[str]:
     return []
 
 
+def _check_slots(written: str) -> str:
+    if written.lower() == "auto":
+        return "auto"
+    if not (written.isdecimal() and len(written) < 10 and 1 <= int(written) <= MAX_SLOTS):
+        raise typer.BadParameter(f"expected `auto`, or a whole number from 1 to {MAX_SLOTS}.")
+    return str(int(written))
+
+
 SweepFile = Annotated[
     Path, typer.Argument(metavar="FILE", help="The sweep file, in YAML, JSON or TOML.", readable=False)
 ]
@@ -45,7 +55,13 @@ OptionalSweepName = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Cpu = Annotated[bool, typer.Option("--cpu", help="Train on the CPU even if there is a GPU.")]
-Slots = Annotated[int, typer.Option(min=1, max=256, help="How many trials run at once on each GPU, or on the CPU.")]
+Slots = Annotated[
+    str,
+    typer.Option(
+        callback=_check_slots,
+        help="How many trials run at once on each GPU, or on the CPU. `auto` adds one for as long as that is faster.",
+    ),
+]
 Share = Annotated[bool, typer.Option("--share", help="Use a GPU even if another worker or process is using it.")]
 Server = Annotated[
     str | None, _setting("The server's address. By default, SWEEPD_SERVER, or the server on this machine.", "URL")

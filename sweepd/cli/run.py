@@ -55,13 +55,13 @@ class LocalWorkers:
     count: int | None
     gpu: str | None
     cpu: bool
-    slots: int = 1
+    slots: str = "1"
     share: bool = False
 
     def worker_flags(self, resources: Resources) -> list[list[str]]:
         """The flags of each worker: one for all the GPUs, or on the CPU one for each trial that runs at once."""
         require_one_kind(self.gpu, self.cpu)
-        if self.count and self.slots > 1:
+        if self.count and self.slots != "1":
             raise InputError("Give either --workers, for all devices together, or --slots, for each.")
         wanted, is_on_cpu = self.gpu or "free", self.cpu or (resources.gpus == 0 and not self.gpu)
         gpus = 0 if is_on_cpu else load_part("count_gpus")(wanted, share=self.share)
@@ -72,13 +72,13 @@ class LocalWorkers:
             )
         if (resources.host_memory or 0) > (memory := psutil.virtual_memory().total):
             raise InputError(f"This machine has only {in_words(memory)}; lower `resources.host_memory`.")
-        slots = ["--slots", str(self.slots)]
+        slots = ["--slots", self.slots]
         if not gpus:
             return [[*slots, *["--cpu"] * is_on_cpu]] * (self.count or 1)
         return [["--gpu", wanted, *["--share"] * self.share, *(["--most", str(self.count)] if self.count else slots)]]
 
     def as_typed(self) -> list[str]:
-        values = {"--workers": self.count, "--gpu": self.gpu, "--slots": self.slots > 1 and self.slots}
+        values = {"--workers": self.count, "--gpu": self.gpu, "--slots": self.slots != "1" and self.slots}
         switches = ["--cpu"] * self.cpu + ["--share"] * self.share
         return [word for name, value in values.items() if value for word in (name, str(value))] + switches
 

@@ -69,12 +69,30 @@ class Checkpoint(Message):
         return [self.state, *self.files.values()]
 
 
+class Joining(Message):
+    """Asks for a trial that could be fused with one that the worker already has."""
+
+    token: Label = Field(description="Of the group's first attempt.")
+    size: Count = Field(description="The most members that the group may have.")
+    same: list[str] = Field([], max_length=1_000, description="The hyperparameters that all members must agree on.")
+
+
 class ClaimRequest(Message):
     id: Label = Field(description="Chosen by the worker, so that a repeated request claims one trial.")
     worker: Label
     sweep: Label | None = None
     device: Device | None = None
     capacity: Capacity = Capacity()
+    joins: Joining | None = None
+
+
+class Fusion(Message):
+    """How a trial may be fused with others."""
+
+    most: int = Field(description="The most members that its group may have.")
+    measures: bool = Field(description="The worker is to find the fastest size up to that.")
+    values: dict[str, Any] = Field(description="Its hyperparameters, without their groups, and its seed.")
+    same: list[str] = Field(description="Those that are likely to change the model or the batches.")
 
 
 class Rules(Message):
@@ -125,6 +143,7 @@ class Assignment(Message):
     checkpoints: Checkpoints = Checkpoints()
     resources: Resources = Resources()
     stall_timeout: StallTimeout = "auto"
+    fusion: Fusion | None = None
 
     @property
     def is_forking(self) -> bool:
@@ -171,6 +190,7 @@ class Write(Message):
     heartbeat_seconds: Amount | None = Field(
         None, description="How often the worker calls. A silence of four times this, or of a lease, is not charged."
     )
+    share: float = Field(1, ge=0, le=1, description="Its part of the time since its last write, in a fused group.")
 
     @model_validator(mode="after")
     def _limit_points(self) -> Self:
@@ -224,6 +244,9 @@ class Finish(Write):
     why: Sentence | None = Field(None, description="Why it is requeued, if not because the worker is stopping.")
     pauses: bool = Field(False, description="The attempt ends because the trial was told to pause.")
     needs_room: bool = Field(False, description="It ran out of memory that others were using.")
+    max_group: Annotated[Count, Field(ge=1)] | None = Field(
+        None, description="It leaves a fused group through no fault of its own, to run in one of at most this size."
+    )
     bad_checkpoint: bool = Field(False, description="The one that it was given cannot be used.")
     cannot_resume: bool = Field(False, description="The script did not go on from it, and would not from another.")
     batch_size: Annotated[Count, Field(ge=1)] | None = Field(None, description="Run it again with this, to fit.")

@@ -52,6 +52,7 @@ from sweepd.spec.values import WHOLE, Name, PlainData, Rule, Text, as_text, is_n
 from sweepd.text import did_you_mean, nearest, shortened
 
 DEFAULT_TRIALS = 30
+MAX_GROUP = 64  # of fused trials
 OBJECTIVE_METRIC = "value"  # the name for what an Optuna objective reports and returns
 IMPORTED = "imported:study"  # the `objective` of a study that was imported, and so has no code
 METADATA_KEYS = ("description", "tags", "notes")  # they may change however the sweep has ended
@@ -102,6 +103,14 @@ def _named(written: object, names: tuple[str, ...], suffix: str) -> object:
     if isinstance(written, str) and written.endswith(suffix) and written.isidentifier():
         raise ValueError(f"for one of Optuna's classes, write `{{optuna: {shortened(written, 60)}}}`.")
     return require_one_of(written, names)
+
+
+def _fuse(written: object) -> object:
+    if written is None or isinstance(written, bool):
+        return "auto" if written else False
+    if written != "auto" and not (isinstance(written, int) and 2 <= written <= MAX_GROUP):
+        raise ValueError(f"expected `auto`, `false`, or a group's size from 2 to {MAX_GROUP}, {got(written)}.")
+    return written
 
 
 def _variable_text(value: object) -> object:
@@ -234,6 +243,12 @@ class SweepSpec(Section):
     )
     concurrency: Annotated[TrialCount | None, Trait.EDITABLE, Trait.ADDITIVE] = Field(
         None, description="The most trials that may run at once. By default, there is no limit."
+    )
+    fuse: Annotated[Literal["auto", False] | int, BeforeValidator(_fuse), Trait.EDITABLE] = Field(
+        False,
+        exclude_if=lambda fuse: fuse is False,
+        description="Whether trials of `trial.fit` train together as one stacked model. `auto` measures how many are "
+        "fastest, if any, and a number from 2 to 64 sets the group's size without measuring.",
     )
     priority: Annotated[int, Field(strict=True, ge=-1_000, le=1_000), WHOLE, Trait.EDITABLE] = Field(
         0, description="A free worker goes to the sweep with the highest priority, from -1,000 to 1,000."
@@ -384,6 +399,7 @@ class SweepSpec(Section):
             *self._result_mistakes(),
             *self._repeat_mistakes(),
             *self._population_mistakes(),
+            *self._fuse_mistakes(),
         ]
         for key, message in mistakes or self._search_mistakes():  # these need a valid space
             found[key] = f"{found[key]} Also, {message}" if key in found else message
@@ -463,6 +479,18 @@ class SweepSpec(Section):
                 )
         if not self.perturbed:
             yield Mistake(("population",), "no parameter is a range of floats; name those to change in `perturb`.")
+
+    def _fuse_mistakes(self) -> Iterator[Mistake]:
+        obstacles = {
+            "only a function that calls `trial.fit` can be fused; remove this, and try `--slots auto`.": not self.run,
+            "fused trials share their time, so `resources.time` would be unfair; remove one.": self.resources.time,
+            "a trial with several GPUs or processes cannot be fused; remove this.": (
+                (self.resources.processes or self.resources.gpus or 1) > 1
+            ),
+            "`wandb` has one run for each process, and fused trials share theirs; remove one.": self.wandb,
+            "it cannot be combined with `population`; remove one.": self.population,
+        }
+        return (Mistake(("fuse",), why) for why, is_met in obstacles.items() if is_met and self.fuse)
 
     def _search_mistakes(self) -> Iterator[Mistake]:
         if self.space.is_weighted and (self.search in ("grid", *LEARNING_SEARCHES) or not isinstance(self.search, str)):

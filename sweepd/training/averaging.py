@@ -35,10 +35,12 @@ class WeightAverage:
         self._means: list[torch.Tensor] = []
         self.count = 0
 
+    def is_due(self, step: Step) -> bool:
+        return step.at_rung or bisect(self._marks, step.start) < bisect(self._marks, step.end)
+
     def add(self, step: Step) -> None:
         """Takes a snapshot if one is due after this step."""
-        is_due = step.at_rung or bisect(self._marks, step.start) < bisect(self._marks, step.end)
-        if not (is_due and self._max_bytes):
+        if not (self._max_bytes and self.is_due(step)):
             return
         weights = self._weights()
         if BYTES_PER_WEIGHT * sum(each.numel() for each in weights) > self._max_bytes:

@@ -2,9 +2,9 @@
 
 import math
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -80,8 +80,10 @@ class SkipCounter:
             each and self._steps.recall(each) for each in state.get("windows", [None] * 2)
         )
 
-    def could_end_within(self, steps: int) -> bool:
-        return self._in_a_row > 0 and self._in_a_row + steps >= self._most_in_a_row
+    @property
+    def skips_left(self) -> int:
+        """How many more steps could end the training, once it is skipping."""
+        return self._most_in_a_row - self._in_a_row if self._in_a_row else MAX_UNREAD_STEPS
 
     def unbroken_skips(self) -> NonFinite | None:
         """Describes the skips since the last step that was applied, if there are any."""
@@ -146,15 +148,17 @@ class MetricsLogger:
     def add(self, step: Step, lr: float, result: StepResult[Scalar]) -> None:
         """Queues a step's result. A step that is to be validated is logged by the `write` after its validation."""
         self._unread.append((step, lr, result))
-        unread = len(self._unread)
-        if (
-            step.validates
-            or unread >= MAX_UNREAD_STEPS
-            or unread * step.batch_count >= MAX_UNREAD_BATCHES
-            or self._counter.could_end_within(unread)
-            or (self._reads_freely and unread > step.number // 8)  # promptly at first, when most failures come
-        ):
+        if step.validates or len(self._unread) >= self._most_unread(step):
             self._read()
+
+    def add_all(self, results: Sequence[tuple[Step, float, StepResult[Scalar]]]) -> None:
+        """Queues results that have been read back, for no more than `steps_until_read` steps."""
+        self._unread += results[:-1]
+        self.add(*results[-1])
+
+    def steps_until_read(self, last: Step) -> int:
+        """How many steps may follow `last` before one of them could end the training, unless it is validated."""
+        return max(self._most_unread(last) - len(self._unread), 1)
 
     def write(self, step: Step, validation: Mapping[str, float], preview: float | None = None) -> dict[str, float]:
         """Logs the means since the last entry, together with any validation metrics. `preview` is for the sweep."""
@@ -189,11 +193,19 @@ class MetricsLogger:
         unread = state.get("unread", [])
         self._unread = [(self._steps.recall(step), lr, StepResult(*values)) for step, lr, values in unread]
 
+    def _most_unread(self, step: Step) -> int:
+        promptly = step.number // 8 + 1 if self._reads_freely else MAX_UNREAD_STEPS  # most failures come early
+        return min(MAX_UNREAD_STEPS, -(-MAX_UNREAD_BATCHES // step.batch_count), self._counter.skips_left, promptly)
+
     def _read(self) -> None:
         unread, self._unread = self._unread, []
-        numbers = iter(read_back([value for _, _, result in unread for value in result]))
+        on_device = [result for _, _, result in unread if type(result.skipped) is not float]
+        numbers = iter(read_back([value for result in on_device for value in result]))
         for step, self._lr, result in unread:
-            self._count(step, StepResult(*islice(numbers, len(result))))
+            is_read = type(result.skipped) is float
+            self._count(
+                step, cast("StepResult[float]", result) if is_read else StepResult(*islice(numbers, len(result)))
+            )
             if self._is_entry_due(step) and not step.validates:
                 self.write(step, {})
                 if self._context.stopped():  # so that a diagnosis describes the step at which it was stopped

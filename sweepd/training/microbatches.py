@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
+from sweepd.context import TrialContext
 from sweepd.findings import Split
 from sweepd.memory import Circumstances, MemoryLog, Shortage, diagnose_shortage, shortage_in
 from sweepd.text import counted
@@ -71,6 +72,7 @@ class MicroBatcher:
         self.limits = UNSPLIT
         self.on_split: Callable[[int | None, int], None] = lambda fitted, whole: None
         self.on_crowding: Callable[[int, int], None] = lambda fitted, whole: None
+        self.has_neighbours: Callable[[], bool] = bool  # if so, the trial runs again alone before any batch is split
         self._smallest: int | None = None  # the smallest size that was needed, unless other processes caused that
         self._announced: int | None = None
         self._too_large = _Load()  # if this much ever fits, `_smallest` is withdrawn
@@ -208,6 +210,8 @@ class MicroBatcher:
         """Returns advice for the user if a micro-batch of `size` cannot be split further."""
         if size < 2 * self.limits.least:
             return _SMALLER_MODEL
+        if self.has_neighbours():
+            return "run it alone on its device"
         return self._advice or (None if self._batch and self._batch.can_split else _READY_MADE)
 
     def _usual_shape(self) -> tuple[int, ...] | None:
@@ -236,7 +240,7 @@ def make_batchers(
     device: torch.device,
     memory: MemoryLog,
     recorder: Recorder,
-    heartbeat: Callable[[], None],
+    context: TrialContext,
 ) -> tuple[MicroBatcher, MicroBatcher]:
     """Makes one batcher for training and one for validation, so that each finds the size that fits it."""
 
@@ -270,10 +274,11 @@ def make_batchers(
             micro_batch_size=fitted,
         )
 
-    training = MicroBatcher("training", device, memory, heartbeat, advice(training=True))
+    training = MicroBatcher("training", device, memory, context.heartbeat, advice(training=True))
+    training.has_neighbours = lambda: context.has_neighbours
     training.limits = SizeLimits(least=2 if needs_two_samples(model) else 1)
     training.on_split, training.on_crowding = note_split, note_crowding
-    return training, MicroBatcher("validation", device, memory, heartbeat, advice(training=False))
+    return training, MicroBatcher("validation", device, memory, context.heartbeat, advice(training=False))
 
 
 def _largest_divisor(number: int, at_most: int) -> int:

@@ -28,14 +28,17 @@ FINGERPRINT_SIZE = 256  # entries, roughly
 
 
 @contextmanager
-def prepared(config: FitConfig, device: torch.device, recorder: Recorder, ranks: int) -> Iterator[nn.Module]:
-    """Yields the model unwrapped, frozen, in training mode and on the device."""
+def prepared(
+    config: FitConfig, device: torch.device, recorder: Recorder, ranks: int, trials: int
+) -> Iterator[nn.Module]:
+    """Yields the model unwrapped, frozen, in training mode and on the device. `trials` share the process."""
     with ExitStack() as undo:
         model = _without_data_parallel(config.model, recorder, undo)
         _enter_training_mode(model, recorder)
         _freeze(model, config.freeze if isinstance(config.freeze, list | tuple) else [config.freeze], undo)
         _move(model, device)
-        _note_second_copy(model, recorder)
+        if trials == 1:
+            _note_second_copy(model, recorder)
         if config.accumulation_steps > 1 and couples_samples(model):
             message = "BatchNorm sees each batch alone, so accumulating is not the same as a larger batch."
             recorder.note("batch_norm", message)

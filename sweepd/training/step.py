@@ -5,6 +5,7 @@ device, by a flag that the named optimizers obey. Any other optimizer has to rea
 """
 
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -46,6 +47,11 @@ class StepResult(NamedTuple, Generic[Number]):
 class Callback:
     """Watches a training from outside. A callback that has a `state_dict` is saved in checkpoints."""
 
+    @property
+    def next_wanted(self) -> float:
+        """The number of the next step that it has to see. A fused group runs `before_step` only from there."""
+        return math.inf
+
     def before_step(self, step: Step, gradient_scale: Scalar) -> None:
         """Runs before clipping. The true gradients are `.grad` times `gradient_scale`. Must not read the device."""
 
@@ -74,7 +80,7 @@ class Updater:
     ) -> None:
         self._on_nonfinite = config.on_nonfinite
         self.is_stepping = False
-        self._optimizer = optimizer
+        self.optimizer = optimizer
         self._batcher = batcher
         self._callbacks = callbacks
         self._clip_norm = config.clip_norm
@@ -113,7 +119,7 @@ class Updater:
 
         factor = total.correction / self._scaler.scale.to(norm.dtype) if self._scaler else total.correction
         norm = norm if is_one(factor) else norm * factor
-        skip = self._decide(total, norm)
+        skip = self.decide(total.loss, total.weight, norm)
         for callback in self._callbacks:
             callback.before_step(step, factor)
         if self._clip_norm is not None:  # with the epsilon of `clip_grad_norm_`, so that a plain loop agrees
@@ -121,7 +127,7 @@ class Updater:
             factor = clipping if is_one(factor) else clipping * factor
         if not is_one(factor):
             _multiply(gradients, factor)
-        self._step_optimizer(skip)
+        self.step_optimizer(skip)
         for callback in self._callbacks:
             callback.after_step()
         self._statistics.restore(only_if=skip)
@@ -132,7 +138,7 @@ class Updater:
     def state_dict(self) -> dict[str, Any]:
         scaler = self._scaler and [self._scaler.scale, self._scaler.clean_updates]
         return {
-            "optimizer": self._optimizer.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
             "scaler": scaler,
             "beyond_model": self._beyond_model,
             "stopped": float(self._stopped),
@@ -141,7 +147,7 @@ class Updater:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._optimizer.load_state_dict(state["optimizer"])
+        self.optimizer.load_state_dict(state["optimizer"])
         self._stopped = state.get("stopped", 0.0)
         self._accumulator.has_checked_weights = state.get("has_checked_weights", False)
         self._load_tensors(state)
@@ -150,7 +156,7 @@ class Updater:
         """A fork takes the optimizer's moments, and keeps its own learning rate and weight decay."""
         if state.get("layout") != self._layout():
             raise ValueError("a fork needs its parent's `optimizer`, `freeze` and `param_groups` patterns")
-        load_moments(self._optimizer, state["optimizer"])
+        load_moments(self.optimizer, state["optimizer"])
         self._load_tensors(state)
 
     def close(self) -> None:
@@ -162,7 +168,7 @@ class Updater:
     def _layout(self) -> list[Any]:
         """Names the optimizer's class, and the parameter that each entry of its state belongs to."""
         places = {parameter: place for place, parameter in enumerate(self._parameters)}
-        return [type(self._optimizer).__name__, *(places.get(each) for each in owned_parameters(self._optimizer))]
+        return [type(self.optimizer).__name__, *(places.get(each) for each in owned_parameters(self.optimizer))]
 
     def _load_tensors(self, state: Mapping[str, Any]) -> None:
         pairs = list(zip(self._beyond_model, state["beyond_model"], strict=True))
@@ -180,27 +186,27 @@ class Updater:
         for parameter in self._parameters:
             if (gradient := parameter.grad) is not None:
                 if gradient.is_sparse:
-                    needs_dense = needs_dense_gradient(self._optimizer, parameter)
+                    needs_dense = needs_dense_gradient(self.optimizer, parameter)
                     parameter.grad = gradient.to_dense() if needs_dense else gradient.coalesce()
                     gradient = parameter.grad.values() if parameter.grad.is_sparse else parameter.grad
                 gradients.append(gradient)
         return [gradients] if gradients and self._is_of_one_kind else by_kind(gradients)
 
-    def _decide(self, total: AccumulatedLoss, norm: torch.Tensor) -> torch.Tensor:
+    def decide(self, loss: torch.Tensor, weight: Scalar, norm: torch.Tensor) -> torch.Tensor:
         """Returns the flag that makes the optimizer skip this step."""
-        skip = non_finite(norm + total.loss)
+        skip = non_finite(norm + loss)
         if self._on_nonfinite == "stop":  # the host finds out later, and until then the weights must stay as they are
-            fault = (non_finite(total.loss) if self._scaler else skip) * (total.weight != 0)
+            fault = (non_finite(loss) if self._scaler else skip) * (weight != 0)
             self._stopped = fault.clamp(min=self._stopped)
             return skip.maximum(self._stopped)
         return skip
 
-    def _step_optimizer(self, skip: torch.Tensor) -> None:
+    def step_optimizer(self, skip: torch.Tensor) -> None:
         self.is_stepping = True
-        if isinstance(self._optimizer, FusedOptimizer):
-            self._optimizer.step_unless(skip)
+        if isinstance(self.optimizer, FusedOptimizer):
+            self.optimizer.step_unless(skip)
         elif not skip:
-            self._optimizer.step()
+            self.optimizer.step()
         self.is_stepping = False
 
     def _undo(self) -> None:
@@ -311,7 +317,7 @@ class RunningStatistics:
             (module, name)
             for module in model.modules()
             for name, buffer in module.named_buffers(recurse=False)
-            if module.training and _may_change(module, name, buffer)
+            if module.training and may_change(module, name, buffer)
         ]
         self._layout: Layout | None = None  # at the last save
         self._copies: list[_Copy] = []
@@ -403,7 +409,7 @@ def _buffer_layout(buffers: Buffers) -> Layout:
     return {place: (each.shape, each.dtype, each.device) for place, each in buffers.items()}
 
 
-def _may_change(module: nn.Module, name: str, buffer: torch.Tensor) -> bool:
+def may_change(module: nn.Module, name: str, buffer: torch.Tensor) -> bool:
     if hasattr(module, "running_mean"):
         return True
     is_stored = name not in getattr(module, "_non_persistent_buffers_set", ())

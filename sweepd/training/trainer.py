@@ -1,7 +1,7 @@
 """Puts the parts of a training together, and runs its loop."""
 
 import sys
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -24,7 +24,7 @@ from sweepd.training.optimizers import LRSchedule, make_optimizer
 from sweepd.training.precision import Precision
 from sweepd.training.randomness import borrowed_generators
 from sweepd.training.step import Callback, Updater
-from sweepd.training.validation import Validator
+from sweepd.training.validation import Score, Validator
 
 TERMINAL_REFRESH_SECONDS = 0.2  # for the progress bar; both are guesses
 LOG_REFRESH_SECONDS = 30
@@ -60,7 +60,7 @@ class Trainer:
         self.memory = MemoryLog(device)
         cleanup.enter_context(made_current(device))
         cleanup.enter_context(borrowed_generators(config.seed, device))
-        self.model = model = cleanup.enter_context(prepared(config, device, recorder, ranks.size))
+        self.model = model = cleanup.enter_context(prepared(config, device, recorder, ranks.size, context.group_size))
 
         options = LoaderOptions.from_config(config, device, recorder.note, ranks.size)
         self.source = open_source(config.data, replace(options, no_lone_sample=needs_two_samples(model)))
@@ -71,7 +71,7 @@ class Trainer:
             cleanup.callback(val_source.close)
         self.steps = StepIterator(self.source, config, context, recorder, ranks)
         self.batcher, self.val_batcher = make_batchers(
-            model, config, self.source.batch_size, device, self.memory, recorder, context.heartbeat
+            model, config, self.source.batch_size, device, self.memory, recorder, context
         )
 
         precision = Precision(config.precision, model, device, config.on_nonfinite)
@@ -96,15 +96,11 @@ class Trainer:
         flatten_recurrent_weights(self.model)
         shows_bar = self.config.progress and self.ranks.rank == 0
         with closing(self._with_progress_bar() if shows_bar else iter(self.steps)) as steps:
+            if context.train_fused(self, steps):
+                return
             for step in steps:
                 self.train_step(step)
-                if step.validates and not context.stopped():
-                    self.validate(step)
-                if step.is_last:
-                    context.save_last(step.number)
-                elif context.should_save(at_rung=step.at_rung):
-                    context.save(step.number)
-                if context.stopped():
+                if self.end_step(step):
                     return
 
     def train_step(self, step: Step) -> None:
@@ -114,9 +110,21 @@ class Trainer:
         self.average.add(step)
         self.memory.count()
 
-    def validate(self, step: Step) -> None:
+    def end_step(self, step: Step) -> bool:
+        """Validates and saves if that is due, and says whether the training is over."""
+        context = self.context
+        if step.validates and not context.stopped():
+            self.validate(step)
+        if step.is_last:
+            context.save_last(step.number)
+        elif context.should_save(at_rung=step.at_rung):
+            context.save(step.number)
+        return step.is_last or bool(context.stopped())
+
+    def validate(self, step: Step, scores: Iterable[Score] | None = None) -> None:
+        """`scores` are those of `val_data`, if a fused group has worked them out."""
         preview = self.preview() if step.at_rung and not step.is_last else None
-        metrics = self.logger.write(step, self.validator.run(), preview)
+        metrics = self.logger.write(step, self.validator.run(scores=scores), preview)
         if step.ends_round:
             self.schedule.end_round(metrics)
 

@@ -21,6 +21,8 @@ from sweepd.training.randomness import reseed
 
 MAX_UNREAD_BATCHES = 64  # a guess; unread batches are kept for a replay, and those of a stream hold their samples
 
+Score = tuple[LazyBatch, str, float, float]  # a batch, and one metric's name, mean and weight
+
 
 class Validator:
     def __init__(
@@ -39,26 +41,28 @@ class Validator:
         self.bad_batch: LazyBatch | None = None  # the first batch whose loss was not finite, in the latest run
         self.is_evaluating = False
         self._loss_fn = loss_fn
-        self._source = source
+        self.source = source
         self._metrics = config.metrics
         self._evaluate = config.evaluate
         self._device = loss_fn.precision.device
         self._ranks = ranks
 
-    def run(self, *, whole_set: bool = True) -> dict[str, float]:
+    def run(self, *, whole_set: bool = True, scores: Iterable[Score] | None = None) -> dict[str, float]:
         self._ranks.broadcast(list(self._loss_fn.model.buffers()))  # each rank has its own running statistics
-        if not (self._source or self._evaluate):
+        if not (self.source or self._evaluate):
             return {}
+        if self.source and scores is not None and not self._evaluate:
+            return self._batch_means(self.source, scores)
         with in_eval_mode(self._loss_fn.model), self._loss_fn.precision.autocast():
-            means = self._batch_means(self._source) if self._source else {}
+            means = self._batch_means(self.source, scores) if self.source else {}
             return means | self._whole_set_metrics() if whole_set else means
 
-    def _batch_means(self, source: DataSource) -> dict[str, float]:
+    def _batch_means(self, source: DataSource, scores: Iterable[Score] | None) -> dict[str, float]:
         means: defaultdict[str, WeightedMean] = defaultdict(WeightedMean)
         self.bad_batch = None
-        # Always the first epoch, for the same random numbers every time.
-        batches = islice(source.epoch(0), self._ranks.rank, None, self._ranks.size)
-        for batch, name, mean, weight in self._scores(batches):
+        if scores is None:  # always the first epoch, for the same random numbers every time
+            scores = self._scores(islice(source.epoch(0), self._ranks.rank, None, self._ranks.size))
+        for batch, name, mean, weight in scores:
             means[name].add(mean, weight)
             if name == "loss" and weight and not math.isfinite(mean):
                 self.bad_batch = self.bad_batch or batch
@@ -68,7 +72,7 @@ class Validator:
             raise InputError("`val_data` has no samples; if it is iterable, its `__iter__` must start afresh.")
         return {name: mean.value for name, mean in means.items()}
 
-    def _scores(self, batches: Iterable[LazyBatch]) -> Iterator[tuple[LazyBatch, str, float, float]]:
+    def _scores(self, batches: Iterable[LazyBatch]) -> Iterator[Score]:
         """Reads many batches' scores back at once, so that the next ones are loaded while the device works."""
         scored = ((batch, self._batcher.run([batch], self._score, undo=lambda: None)) for batch in batches)
         while unread := list(islice(scored, MAX_UNREAD_BATCHES if reading_waits(self._device) else 1)):

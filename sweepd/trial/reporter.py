@@ -290,6 +290,10 @@ class SweepContext(TrialContext):
             if not self._is_muted and (self.memory.count(kind) or time.monotonic() > self._memory_due):
                 self.report_memory()
 
+    def count_fused_steps(self, count: int) -> None:
+        self.memory.counts["update"] += count - 1
+        self.count_step("update")
+
     def report_memory(self) -> None:
         with self._lock:
             self._memory_due = time.monotonic() + MEMORY_SECONDS

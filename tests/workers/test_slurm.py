@@ -27,6 +27,6 @@ ANSWERS = {
 )
 def test_a_job_asks_for_one_node_and_its_share_of_the_cores(partition, gpus, slots, own, asked, tmp_path, monkeypatch):
     monkeypatch.setattr(slurm, "_call", lambda command: ANSWERS[command[-1]])
-    options = slurm._options(slurm.JobArray(1, partition, gpus, None, slots, 25, own), tmp_path, Resources())
+    options = slurm._options(slurm.JobArray(1, partition, gpus, None, str(slots), 25, own), tmp_path, Resources())
     assert "--nodes=1" in options
     assert [option for option in options if option.startswith("--cpus")] == asked

@@ -5,6 +5,9 @@ import select
 import signal
 import socket
 import threading
+from array import array
+from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,26 @@ from sweepd.protocol import Assignment, Message, Outcome, Report, StoredFile
 # Asks faulthandler for the stacks, which needs no GIL. The user's code may well use SIGUSR1 and SIGUSR2.
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2 + 1) - 1
 CUT_OFF_STATUS = 213  # the exit status of a trial that could not send its outcome, since its code closed the socket
+NOT_FUSED = "not_fused"  # a kind of note
+
+
+class GroupPlan(Message):
+    """How a trial is to begin a fused group."""
+
+    most: int
+    measures: bool  # whether it has yet to find the fastest size
+    watches_speed: bool
+    free_memory: float  # bytes, of the host's
+
+
+class GroupNews(Message):
+    """From a group's first trial: at first the `size` that it asks for, and then who has joined."""
+
+    size: int | None = None
+    why: str | None = None  # for a size of 1
+    members: list[int] = Field([])
+    unlike: list[int] = Field([])  # the trials that could not join
+    own_values: list[float] = Field([])  # its rates and the like, which members may differ in
 
 
 class Task(Message):
@@ -27,6 +50,8 @@ class Task(Message):
     left_out: list[str]
     laid_out_at: int = 0  # by the file system's clock, in nanoseconds
     preloaded_from: Path | None = None  # another copy of the code
+    group_plan: GroupPlan | None = None
+    has_neighbours: bool = False  # if it runs out of memory, it runs again alone
 
     def shortened_paths(self, text: str) -> str:
         """Removes the trial's folder from `text`, since its unique name would make one error look like many."""
@@ -102,6 +127,7 @@ class Requeue(Message):
     cannot_resume: bool = False
     batch_size: int | None = None
     split_obstacle: str | None = None
+    max_group: int | None = None
 
 
 class FromTrial(Message):
@@ -119,6 +145,7 @@ class FromTrial(Message):
     outcome: Outcome | None = None
     is_leaving: bool = False  # the trial has ended, and only the kernel's clean-up remains
     pid: int | None = None  # a rank's first message
+    group: GroupNews | None = None
 
 
 class ToTrial(Message):
@@ -130,6 +157,8 @@ class ToTrial(Message):
     is_out_of_time: bool = False  # stop, and let the value stand
     no_saving: str | None = None
     frozen_seconds: float = 0  # of this attempt so far, in which the worker stood still
+    new_member: Job | None = None  # it comes with the descriptors of that trial's socket and log
+    is_group_whole: bool = False
 
 
 class LineSocket:
@@ -137,6 +166,7 @@ class LineSocket:
 
     def __init__(self, connection: socket.socket) -> None:
         self.closed = False
+        self.descriptors: deque[int] = deque()  # that have come with the lines
         self._socket = connection
         self._unfinished = b""
         self._poll = select.poll()
@@ -156,18 +186,20 @@ class LineSocket:
         except OSError:
             return False
 
-    def send(self, message: Message) -> None:
-        self.send_line(message.model_dump_json().encode())
+    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        self.send_line(message.model_dump_json().encode(), descriptors)
 
     def send_report(self, report: Report) -> None:
         """Sends `FromTrial(report=report)` without building that message, which saves the training's time."""
         self.send_line(b'{"report":%b}' % report.__pydantic_serializer__.to_json(report))
 
-    def send_line(self, line: bytes) -> None:
+    def send_line(self, line: bytes, descriptors: Sequence[int] = ()) -> None:
         if os.getpid() != self._owner:
             return
         try:
             with self._sending:
+                if descriptors:
+                    socket.send_fds(self._socket, [b" "], descriptors)
                 self._socket.sendall(line + b"\n")
         except OSError:  # the other end is gone, which its supervisor sees
             pass
@@ -177,7 +209,8 @@ class LineSocket:
         if os.getpid() != self._owner or not self._poll.poll(0):  # each report asks, and an exception is slower
             return None
         try:
-            data = self._socket.recv(1 << 16, socket.MSG_DONTWAIT)
+            data, rights, *_ = self._socket.recvmsg(1 << 16, socket.CMSG_SPACE(64), socket.MSG_DONTWAIT)
+            self.descriptors.extend(each for *_, packed in rights for each in array("i", packed))
         except BlockingIOError:
             return None
         except ConnectionError:

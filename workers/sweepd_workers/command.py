@@ -42,7 +42,7 @@ def worker(
         typer.Option(help="Indices or UUIDs, such as 0,1; or all. By default the first that is free, or else the CPU."),
     ] = None,
     cpu: Cpu = False,
-    slots: Slots = 1,
+    slots: Slots = "1",
     share: Share = False,
     sweep: OnlySweep = None,
     exit_when_idle: Annotated[
@@ -63,7 +63,9 @@ def worker(
     from sweepd_workers.worker import WorkerOptions, run_worker
 
     settings, shutdown = Settings.load(server=server, token=token, home=home), Shutdown()
-    options = WorkerOptions(gpu, cpu, share, slots, most, sweep, exit_when_idle, grace, attached)
+    options = WorkerOptions(
+        gpu, cpu, share, "auto" if slots == "auto" else int(slots), most, sweep, exit_when_idle, grace, attached
+    )
     if in_slurm:
         from sweepd_workers.slurm import run_job
 
@@ -84,7 +86,7 @@ def slurm(
         typer.Option(help="For each job, such as 2 or a100:2. By default what --sweep needs, or one if there are any."),
     ] = None,
     time: Annotated[str | None, typer.Option(help="Each job's limit, as Slurm writes it: 4:00:00.")] = None,
-    slots: Slots = 1,
+    slots: Slots = "1",
     sweep: OnlySweep = None,
     grace: Grace = 25,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the sbatch command, and submit nothing.")] = False,

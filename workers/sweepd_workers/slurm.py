@@ -38,7 +38,7 @@ class JobArray:
     partition: str | None
     gpus: str | None
     time: str | None
-    slots: int
+    slots: str
     grace: int
     sbatch_options: Sequence[str]
 
@@ -50,7 +50,7 @@ def submit(settings: Settings, sweep: str | None, array: JobArray, *, dry_run: b
     url, found = _find_server_and_sweep(settings, sweep)
     sweep_id, needed = (found.id, found.spec.resources) if found else (None, Resources())
     worker = [sys.executable, "-P", "-m", "sweepd", "worker", "--slurm", "--server", url, "--home", str(settings.home)]
-    worker += ["--slots", str(array.slots), "--grace", str(array.grace), *(["--sweep", sweep_id] if sweep_id else [])]
+    worker += ["--slots", array.slots, "--grace", str(array.grace), *(["--sweep", sweep_id] if sweep_id else [])]
     # With `exec` the worker is the batch step, and so gets its signals.
     script = f"#!/bin/sh\nexec {shlex.join(worker)}\n"
     sbatch = ["sbatch", *_options(array, settings.home / "slurm", needed)]
@@ -135,12 +135,13 @@ def _core_options(array: JobArray, nodes: Sequence[_Node], needed: Resources, gp
     # sbatch refuses `--cpus-per-gpu` beside `--cpus-per-task`, so the user's option cannot just override ours.
     if _has_option(array, r"-c|--cpus-per|--mincpus") or "SBATCH_CPUS_PER_GPU" in os.environ:
         return []
+    slots = 1 if array.slots == "auto" else int(array.slots)  # `auto` makes do with the cores that it gets
     if gpus == 0:
-        wanted = max(CORES_PER_DEVICE, array.slots * (needed.processes or 1))
+        wanted = max(CORES_PER_DEVICE, slots * (needed.processes or 1))
         return [f"--cpus-per-task={min(wanted, max((node.cores for node in nodes), default=wanted))}"]
     if _has_default_cores(array.partition):
         return []
-    share = min([max(CORES_PER_DEVICE, array.slots), *(max(node.cores // node.gpus, 1) for node in nodes if node.gpus)])
+    share = min([max(CORES_PER_DEVICE, slots), *(max(node.cores // node.gpus, 1) for node in nodes if node.gpus)])
     # Only some of Slurm's schedulers know `--cpus-per-gpu`.
     return [f"--cpus-per-task={share * gpus}" if gpus else f"--cpus-per-gpu={share}"]
 

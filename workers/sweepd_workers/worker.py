@@ -8,16 +8,17 @@ import random
 import select
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from sweepd import lifecycle
-from sweepd.connection import Connection
 from sweepd.errors import InputError, SweepdError, Unavailable
 from sweepd.lifecycle import Shutdown, when_parent_leaves
 from sweepd.protocol import Assignment, Finish, Outcome
+from sweepd.protocol.workers import Joining
 from sweepd.settings import Settings
 from sweepd.text import counted, listed, printable, shortened
-from sweepd_workers.channel import Requeue, Task
+from sweepd_workers.channel import NOT_FUSED, Requeue, Task
 from sweepd_workers.client.api import ApiClient
 from sweepd_workers.client.files import FileTransfer
 from sweepd_workers.client.reports import ReportSender
@@ -25,7 +26,8 @@ from sweepd_workers.machine.devices import DeviceMonitor, explain_nvml, nvml_err
 from sweepd_workers.machine.folders import Folders
 from sweepd_workers.machine.health import MachineHealth, explain_unusable
 from sweepd_workers.machine.slots import FREE, CoreShare, Reservation, Slot, SlotTable, reserve
-from sweepd_workers.monitor.launcher import ForkServer, Launcher, PreloadCache, chosen_threads
+from sweepd_workers.monitor.group import Experiences, Group, Member, plan_group
+from sweepd_workers.monitor.launcher import ForkServer, Launcher, PreloadCache, RunningTrial, chosen_threads
 from sweepd_workers.monitor.trial import TrialMonitor
 
 log = logging.getLogger(__name__)
@@ -42,7 +44,7 @@ class WorkerOptions:
     gpu: str | None
     cpu: bool
     share: bool
-    slots: int
+    slots: int | Literal["auto"]
     most: int | None  # trials at once, over all devices
     sweep: str | None
     exit_when_idle: bool
@@ -88,7 +90,7 @@ def run_worker(settings: Settings, options: WorkerOptions, shutdown: Shutdown) -
             health = MachineHealth(settings.home, launcher.gpus, launcher.probe)
             preloader = stack.enter_context(contextlib.closing(PreloadCache(launcher, folders)))
             attempts = AttemptRunner(
-                api.connection, devices, launcher, preloader, folders, cores, health, shutdown, options.grace
+                api, slots, devices, launcher, preloader, folders, cores, health, shutdown, options.grace
             )
             lifecycle.end()
             return _PullLoop(api, attempts, slots, options).run()
@@ -131,8 +133,10 @@ class _PullLoop:
             self._api.report_problem(problem, self._slots.capacity())
             self._warn_once(f"Taking no trials: {problem}")
             return RECHECK_SECONDS * random.uniform(0.5, 1)
+        for change in self._slots.tune():
+            log.info("%s", change)
         if not self._slots.has_room(faulty):
-            return RECHECK_SECONDS
+            return IDLE_SECONDS if self._slots.is_auto else RECHECK_SECONDS
 
         claim = self._api.claim(self._slots.capacity(faulty))
         if claim.idle and claim.set_aside and self._options.attached:  # no other worker will come
@@ -155,7 +159,8 @@ class _PullLoop:
 
     def _free_slots(self) -> None:
         for attempt in [each for each in self._running if each.done()]:
-            self._slots.taken.remove(self._running.pop(attempt))
+            if change := self._slots.free(self._running.pop(attempt)):
+                log.info("%s", change)
             self._last_work = time.monotonic()
             attempt.result()
 
@@ -199,7 +204,8 @@ def _log_devices(launcher: Launcher, options: WorkerOptions, threads: int) -> No
 class AttemptRunner:
     """Runs one attempt at a trial: downloads what it needs, monitors its process, and uploads what it made."""
 
-    connection: Connection
+    api: ApiClient
+    slots: SlotTable
     devices: DeviceMonitor
     launcher: Launcher
     preloader: PreloadCache
@@ -208,20 +214,22 @@ class AttemptRunner:
     health: MachineHealth
     shutdown: Shutdown
     grace: float
+    experiences: Experiences = field(default_factory=Experiences)
 
-    def run(self, assignment: Assignment, slot: Slot) -> None:
+    def run(self, assignment: Assignment, slot: Slot, group: Group | None = None) -> None:
+        """With a `group`, the trial runs in that group's process and slot."""
         with contextlib.ExitStack() as cleanup:
-            self._attempt(assignment, slot, cleanup)
+            self._attempt(assignment, slot, group, cleanup)
 
-    def _attempt(self, assignment: Assignment, slot: Slot, cleanup: contextlib.ExitStack) -> None:
+    def _attempt(self, assignment: Assignment, slot: Slot, group: Group | None, cleanup: contextlib.ExitStack) -> None:
         label = f"Trial {assignment.number} of sweep {assignment.sweep}"
         origin = f" from step {assignment.checkpoint.step:,}" if assignment.checkpoint else ""
         log.info("%s has started%s.", label, origin)
-        sender = ReportSender(self.connection, assignment, self.devices)
+        sender = ReportSender(self.api.connection, assignment, self.devices)
         finish = _finish(assignment, Requeue())
         try:
             with self.folders.for_trial(assignment) as task:
-                finish = self._run(task, slot, sender, cleanup)
+                finish = self._run(task, slot, group, sender, cleanup)
             if finish.outcome and self.health.check_after(finish.outcome, slot.gpus):
                 self.folders.clean_up(assignment, discards=True)  # in case it was the trial that filled the disk
                 if problem := self.health.problem() or next(filter(None, map(self.health.faulty.get, slot.gpus)), None):
@@ -245,29 +253,62 @@ class AttemptRunner:
             self.folders.store_once(assignment, {} if sender.were_files_refused else finish.files or {})
         log.info("%s %s", label, printable(_summary(finish, refusal)))
 
-    def _run(self, task: Task, slot: Slot, sender: ReportSender, cleanup: contextlib.ExitStack) -> Finish:
-        files = FileTransfer(self.connection, task, sender, self.shutdown)
+    def _run(
+        self, task: Task, slot: Slot, group: Group | None, sender: ReportSender, cleanup: contextlib.ExitStack
+    ) -> Finish:
+        files = FileTransfer(self.api.connection, task, sender, self.shutdown)
         ending: Outcome | Requeue | None = None
         try:
             if not (ending := files.fetch_checkpoint()):
-                server = self._preload(task, sender, cleanup) if task.assignment.preload else None
-                threads = int(self.cores.threads() * slot.core_share)
-                process = cleanup.enter_context(self.launcher.launch(task, slot.gpus, threads, server))
-                cleanup.callback(process.has_ended, EXIT_SECONDS)  # the next trial needs its memory
+                process = (
+                    cleanup.enter_context(group.admit(task)) if group else self._launch(task, slot, sender, cleanup)
+                )
                 monitor = TrialMonitor(process, task, sender, files, self.shutdown, self.grace)
+                if group is None:
+                    monitor.on_report = slot.progress.record
+                if isinstance(process, Member):
+                    sender.share_time(process.group.own_seconds)
                 try:
                     ending = monitor.run()
                 finally:
-                    process.kill()
+                    if ending is None:
+                        process.kill()
+                    process.release()
+                if isinstance(process, Member):
+                    ending = process.group.excuse(ending, is_own=monitor.has_own_ending)
                 if slot.gpus and isinstance(ending, Outcome) and ending.state in ("failed", "crashed", "hung"):
                     process.has_ended(EXIT_SECONDS)  # the GPU is probed next, and must not look full or taken
                 if isinstance(ending, Outcome) and ending.state == "oom":
+                    slot.ran_out_of_memory = True
                     alone = _retry_alone(ending, task.assignment, slot)
                     ending = alone or _retry_split(ending, task.assignment, monitor.split_obstacle, sender) or ending
         finally:
             files.close(flush=not isinstance(ending, Outcome))
         finish = _finish(task.assignment, ending)
         return files.upload_outputs(finish) if finish.outcome and not sender.refusal else finish
+
+    def _launch(
+        self, task: Task, slot: Slot, sender: ReportSender, cleanup: contextlib.ExitStack
+    ) -> RunningTrial | Member:
+        assignment, experience = task.assignment, self.experiences.of(task.assignment.sweep)
+        server = self._preload(task, sender, cleanup) if assignment.preload else None
+        plan = plan_group(assignment, experience, self.slots.most) if assignment.fusion else None
+        if isinstance(plan, str):
+            sender.add_note(NOT_FUSED, f"It trains singly, since {plan}.")
+        task.group_plan, task.has_neighbours = None if isinstance(plan, str) else plan, slot.retries_alone
+        threads = int(self.cores.threads() * slot.core_share)
+        process = cleanup.enter_context(self.launcher.launch(task, slot.gpus, threads, server))
+        cleanup.callback(process.has_ended, EXIT_SECONDS)  # the next trial needs its memory
+        if not task.group_plan:
+            return process
+
+        def claim(joining: Joining) -> Assignment | None:
+            return None if self.shutdown.requested else self.api.claim(slot.capacity, joining).assignment
+
+        group = Group(process, task, experience, claim, lambda member, group: self.run(member, slot, group))
+        cleanup.callback(process.kill)
+        cleanup.callback(group.close)
+        return group.first
 
     def _preload(self, task: Task, sender: ReportSender, cleanup: contextlib.ExitStack) -> ForkServer | None:
         loan = self.preloader.borrow(task.assignment, lambda: not (self.shutdown.requested or sender.refusal))
@@ -282,8 +323,11 @@ class AttemptRunner:
 
 def _retry_alone(ending: Outcome, assignment: Assignment, slot: Slot) -> Requeue | None:
     """Requeues a trial, once, if it ran out of memory on a device that others were using."""
-    if assignment.runs_alone or not (slot.has_shared or (ending.diagnosis or {}).get("cause") == "other_process"):
+    is_crowded = slot.has_shared or (ending.diagnosis or {}).get("cause") == "other_process"
+    if assignment.runs_alone or not (is_crowded or slot.retries_alone):
         return None
+    if not is_crowded:
+        return Requeue(why="It ran out of memory, and will have its device to itself", needs_room=True)
     neighbour = "another trial" if slot.has_shared else "another process"
     return Requeue(why=f"It ran out of memory beside {neighbour}, and will have its device to itself", needs_room=True)
 

@@ -195,6 +195,9 @@ def _requeue(tx: Transaction, sweep: SweepRow, attempt: AttemptRow, message: Fin
     if message.cannot_resume:
         sweep = tx.sweeps.update(sweep.id, resume_error=f"Trial {attempt.trial_number}: {why}")
         tx.outputs.remove_checkpoints(attempt.trial_id)
+    if message.max_group:
+        failures.regroup(tx, sweep, attempt, message.max_group, why)
+        return
     if message.needs_room:
         tx.trials.update(attempt.trial_id, runs_alone=True)
     failures.requeue_or_set_aside(tx, sweep, attempt, why, lease)

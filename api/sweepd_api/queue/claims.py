@@ -13,14 +13,15 @@ from typing import NamedTuple
 
 from sweepd.errors import Refused
 from sweepd.protocol import Assignment, Checkpoint, Claim, ClaimRequest, Rules
+from sweepd.protocol.workers import Fusion
 from sweepd.spec import SweepSpec
 from sweepd.spec.space import Params
-from sweepd_api.queue import forks, scheduling, splits, timekeeping, workers
-from sweepd_api.queue.transitions import add_extra, repeat_origin
+from sweepd_api.queue import forks, fusion, scheduling, splits, timekeeping, workers
+from sweepd_api.queue.transitions import add_extra, find_attempt, open_attempt, repeat_origin
 from sweepd_api.queue.trial_cache import MAX_CACHED_SWEEPS, Outdated, Snapshot, snapshot, warm_start_trials
 from sweepd_api.search import samplers
 from sweepd_api.search.schedulers import Action, rungs_of, scheduler_for, wants_previews
-from sweepd_api.search.view import SweepView
+from sweepd_api.search.view import SweepView, TrialRecord
 from sweepd_api.store import FileStore, Store, SweepRow, Transaction, TrialCounts, TrialRow
 
 # With many workers, one call to the sampler serves several. These are guesses.
@@ -49,12 +50,16 @@ class _Suggestions:
     _spec: SweepSpec | None = None
     _ready: deque[Params] = field(default_factory=deque)
 
-    def take(self, sweep: SweepView, running: int) -> Params | None:
+    def clear(self) -> None:
+        self._ready.clear()
+
+    def take(self, sweep: SweepView, count: int) -> Params | None:
+        """If none is ready, the sampler is asked for `count`."""
         while self._ready and self._spec == sweep.spec:
-            if not sweep.trials.has_tried(params := self._ready.popleft()):  # another server may have started it
+            params = self._ready.popleft()
+            if sweep.fits_group(params) and not sweep.trials.has_tried(params):  # another server may have started it
                 return params
-        count = min(max(running // RUNNING_PER_SUGGESTION, 1), MAX_SUGGESTIONS)
-        self._spec, self._ready = sweep.spec, deque(samplers.suggest(sweep, count))
+        self._spec, self._ready = sweep.spec, deque(samplers.suggest(sweep, min(max(count, 1), MAX_SUGGESTIONS)))
         return self._ready.popleft() if self._ready else None
 
 
@@ -64,11 +69,12 @@ _suggestions: weakref.WeakKeyDictionary[Store, Callable[[str], _Suggestions]] = 
 def claim(store: Store, files: FileStore, request: ClaimRequest, lease: float) -> Claim:
     with store.read(snapshot=False) as tx:  # all of this is checked again under the lock, or only orders the sweeps
         is_stale = workers.is_stale(tx, request.worker, lease)
-        wanted = [tx.sweeps.get(request.sweep)] if request.sweep else tx.sweeps.running()
+        only = find_attempt(tx, request.joins.token).sweep_id if request.joins else request.sweep
+        wanted = [tx.sweeps.get(only)] if only else tx.sweeps.running()
         if assignment := _repeated(tx, request, lease):
             return Claim(assignment=assignment, idle=False)
         running = [sweep for sweep in wanted if sweep.state == "running"]
-        running = workers.in_serving_order(running, tx.attempts.open_by_sweep() if running[1:] else {})
+        running = workers.in_serving_order(running, tx.attempts.open_by_sweep(as_slots=True) if running[1:] else {})
         bans = {ban.sweep_id: ban.reason for ban in tx.workers.bans(tx.now) if ban.worker == request.worker}
     if is_stale:
         workers.note_claim(store, request)
@@ -124,10 +130,19 @@ def _try_claim(
         sweep, counts = tx.sweeps.get(sweep_id), tx.trials.active_counts(sweep_id)
         if not _takes_a_worker(sweep, counts):
             return None
+        group = request.joins and fusion.Group.of(tx, request.joins)
         before = None if _queued(tx, sweep, counts, request, lease) else snapshot(tx, sweep)
         warm_start = warm_start_trials(tx, sweep)
+        paused = tx.trials.of(sweep_id, states=["paused"]) if before and group and group.attempt.resumed_from else []
+        admitted = {trial.number for trial in paused if group and group.admits(tx, trial)}
     choice = None
-    if before:
+    if before and group:
+        with scheduling.calling_search():
+            chosen = _choose_member(replace(before.view, warm_start=warm_start), group, admitted, suggestions)
+        if chosen is None:
+            return None
+        choice = _Choice(before, counts.total, *chosen)
+    elif before:
         with scheduling.calling_search():
             action = scheduler_for(before.view).next_action()
         if action is None:
@@ -138,13 +153,34 @@ def _try_claim(
             raise _NoRoom
         with scheduling.calling_search():
             view = replace(before.view, warm_start=warm_start)
-            params = suggestions.take(view, counts.running) if action.kind == "start" else None
+            if sweep.spec.fuse:  # or it would have to agree with the last group
+                suggestions.clear()
+            params = (
+                suggestions.take(view, counts.running // RUNNING_PER_SUGGESTION) if action.kind == "start" else None
+            )
         choice = _Choice(before, counts.total, action, params)
     with store.write() as tx:
         assignment = _take(tx, sweep_id, request, lease, choice)
     if assignment is None:
         scheduling.advance(store, sweep_id)
     return assignment
+
+
+def _choose_member(
+    view: SweepView, group: fusion.Group, admitted: set[int], suggestions: _Suggestions
+) -> tuple[Action, Params | None] | None:
+    """`admitted` has the numbers of the paused trials that could join."""
+    first, spec = TrialRecord(group.first.number, "running", group.first.params, rungs=group.first.rungs), view.spec
+    action = scheduler_for(view).next_member(first, lambda trial: trial.number in admitted)
+    if action is None or action.kind == "resume" or not group.takes_new_trials:
+        return (action, None) if action and action.number in admitted else None
+    if action.kind == "start":
+        params = suggestions.take(replace(view, fixed=group.fixed), group.joining.size)
+    else:
+        params = {**view.repeats[action.number or 0][0].params} if action.kind == "repeat" else None
+    seed = repeat_origin(spec, 0, action.place).get("seed")
+    is_fit = params is not None and group.fits(fusion.values_of(spec, params, action.place, seed))
+    return (action, params) if is_fit else None
 
 
 def _takes_a_worker(sweep: SweepRow, counts: TrialCounts) -> bool:
@@ -155,7 +191,10 @@ def _queued(
     tx: Transaction, sweep: SweepRow, counts: TrialCounts, request: ClaimRequest, lease: float
 ) -> TrialRow | None:
     """The first queued trial. One that this worker was set aside from is left to another, while there is another."""
+    group = request.joins and fusion.Group.of(tx, request.joins)
     for trial in tx.trials.of(sweep.id, states=["queued"]) if counts.has_queued else ():
+        if group and not group.admits(tx, trial):
+            continue
         was_set_aside = request.worker in tx.attempts.set_aside_from(trial.id)
         if not (was_set_aside and workers.untried_workers(tx, sweep, trial.id, lease)):
             return trial
@@ -174,7 +213,11 @@ def _take(
         if choice is None or choice.trial_count != counts.total:
             raise Outdated
         trial = _carry_out(tx, sweep, choice)
-    if trial and not workers.has_room(sweep.spec.resources, request.capacity, alone=trial.runs_alone):
+    if (
+        trial
+        and not request.joins
+        and not workers.has_room(sweep.spec.resources, request.capacity, alone=trial.runs_alone)
+    ):
         raise _NoRoom
     return _start_attempt(tx, sweep, trial, request, lease) if trial else None
 
@@ -216,6 +259,8 @@ def _start_attempt(
     trial = tx.trials.update(trial.id, state="running", **changes)
     tx.sweeps.update(sweep.id, served_at=tx.now)
     origin = f", from step {checkpoint.step:,}" if checkpoint else ""
+    first = request.joins and open_attempt(tx, request.joins.token)
+    origin += f", fused with trial {first.trial_number}" if first else ""
     tx.record(trial, "started", f"Attempt {trial.attempts}, on {request.worker}{origin}.")
     tx.attempts.add(
         trial_id=trial.id,
@@ -228,8 +273,10 @@ def _start_attempt(
         expires_at=tx.now + lease,
         elapsed=timekeeping.at_start(tx, sweep, trial),
         resumed_from=checkpoint.step if checkpoint else None,
+        joined=first.id if first else None,
     )
-    return _assignment(sweep, trial, token, lease, checkpoint)
+    offer = fusion.offer(tx, sweep, trial, lease, is_joining=bool(first))
+    return _assignment(sweep, trial, token, lease, checkpoint, offer)
 
 
 def _repeated(tx: Transaction, request: ClaimRequest, lease: float) -> Assignment | None:
@@ -238,11 +285,17 @@ def _repeated(tx: Transaction, request: ClaimRequest, lease: float) -> Assignmen
     if attempt is None or attempt.ending:
         return None
     sweep, trial = tx.sweeps.get(attempt.sweep_id), tx.trials.get(attempt.trial_id)
-    return _assignment(sweep, trial, attempt.token, lease, tx.outputs.newest_checkpoint(trial.id))
+    offer = fusion.offer(tx, sweep, trial, lease, is_joining=attempt.joined is not None)
+    return _assignment(sweep, trial, attempt.token, lease, tx.outputs.newest_checkpoint(trial.id), offer)
 
 
 def _assignment(
-    sweep: SweepRow, trial: TrialRow, token: str = "", lease: float = 0, checkpoint: Checkpoint | None = None
+    sweep: SweepRow,
+    trial: TrialRow,
+    token: str = "",
+    lease: float = 0,
+    checkpoint: Checkpoint | None = None,
+    offer: Fusion | None = None,
 ) -> Assignment:
     """Any key of the sweep that `Assignment` has a field for is passed on to the worker."""
     spec, rungs = sweep.spec, rungs_of(sweep.spec)
@@ -269,6 +322,7 @@ def _assignment(
         attempt=trial.attempts,
         runs_alone=trial.runs_alone,
         checkpoint=checkpoint,
+        fusion=offer,
         saves_last=bool(spec.checkpoints.keep) and trial.confirms is None,
         changed=trial.changed or [],
         by_hand=[name for name in trial.params if name not in spec.parameters and not spec.objective],

@@ -5,6 +5,7 @@ a code could not tell them apart.
 """
 
 from sweepd.protocol import Outcome
+from sweepd.spec.model import MAX_GROUP
 from sweepd.text import signature
 from sweepd_api.queue import scheduling, workers
 from sweepd_api.queue.splits import SplitPlan
@@ -33,6 +34,8 @@ def try_again(tx: Transaction, sweep: SweepRow, attempt: AttemptRow, ending: End
     """
     attempts = _attempts_without_progress(tx, attempt.trial_id)
     lost_workers = sum((each.ending or ending) == "expired" for each in attempts)
+    if lost_workers == MAX_LOST_WORKERS - 1 and ending == "expired" and sweep.spec.fuse:
+        tx.trials.update(attempt.trial_id, max_group=1)  # so that it is not lost for what another member does
     if lost_workers >= MAX_LOST_WORKERS:
         reason = f"Its worker vanished {MAX_LOST_WORKERS} times, last {attempt.worker}; check that machine."
     elif len(_since_resume(sweep, attempts)) >= MAX_ATTEMPTS:
@@ -56,6 +59,14 @@ def requeue_or_set_aside(tx: Transaction, sweep: SweepRow, attempt: AttemptRow, 
         _set_aside(tx, sweep, attempt, why, lease)
     else:
         try_again(tx, sweep, attempt, "handed_back", why)
+
+
+def regroup(tx: Transaction, sweep: SweepRow, attempt: AttemptRow, max_group: int, why: str) -> None:
+    """For a trial whose fused group has failed, or could not take it. Only a trial that runs alone is ever blamed."""
+    limit = min(max_group, tx.trials.get(attempt.trial_id).max_group or MAX_GROUP)
+    tx.trials.update(attempt.trial_id, max_group=limit)
+    tx.attempts.update(attempt.id, was_regrouped=True)
+    requeue(tx, sweep, attempt, "handed_back", why)
 
 
 def leave_to_another_worker(
@@ -122,7 +133,11 @@ def _attempts_without_progress(tx: Transaction, trial_id: int) -> list[AttemptRo
 
 def _since_resume(sweep: SweepRow, attempts: list[AttemptRow]) -> list[AttemptRow]:
     """The attempts that count, so that a user who stops and resumes a sweep does not lose trials by it."""
-    return [each for each in attempts if each.ending != "set_aside" and each.started_at >= (sweep.resumed_at or 0)]
+    return [each for each in attempts if _counts(each) and each.started_at >= (sweep.resumed_at or 0)]
+
+
+def _counts(attempt: AttemptRow) -> bool:
+    return attempt.ending != "set_aside" and not attempt.was_regrouped
 
 
 def _set_aside(tx: Transaction, sweep: SweepRow, attempt: AttemptRow, reason: str, lease: float) -> None:

@@ -37,6 +37,7 @@ def at_write(attempt: AttemptRow, write: Write, now: float, lease: float) -> dic
     return {
         "heard_at": now,
         "seconds": attempt.seconds + charged,
+        "shared_seconds": attempt.shared_seconds + charged * (1 - write.share),
         "elapsed": None if attempt.elapsed is None else attempt.elapsed + charged,
         "paused_at": attempt.paused_at and attempt.paused_at + gap - charged,  # a pause's cost is measured from it
     }

@@ -119,7 +119,8 @@ class Snapshot(NamedTuple):
 
 def snapshot(tx: Transaction, sweep: SweepRow, *, is_periodic: bool = False) -> Snapshot:
     spec, cache = sweep.spec, load(tx, sweep, is_periodic=is_periodic)
-    count, workers, timing = len(cache.entries), len(cache.running), cache.timing
+    count, timing = len(cache.entries), cache.timing
+    workers = tx.attempts.open_by_sweep(as_slots=True).get(sweep.id, 0) if spec.fuse else len(cache.running)
     most = math.inf if sweep.max_trials is None and count < MAX_TRIALS else sweep.max_trials or 0
     if spec.budget.time:
         timing = replace(timing, elapsed=timekeeping.elapsed(tx, sweep))
@@ -207,7 +208,7 @@ def _with_rows(sweep: SweepRow, cache: TrialCache, rows: list[TrialRow], attempt
         if old and old.revision > row.revision:  # this transaction began before the cache was last refreshed
             continue
         progress = row.progress_in(sweep)
-        training_seconds, pausing_seconds = _split_time(attempts_of[row.id], overheads)
+        training_seconds, own_seconds, pausing_seconds = _split_time(attempts_of[row.id], overheads)
         trial = TrialRecord(
             number=row.number,
             state=_state_of(sweep.spec, row),
@@ -215,7 +216,8 @@ def _with_rows(sweep: SweepRow, cache: TrialCache, rows: list[TrialRow], attempt
             value=row.value,
             rungs=row.rungs,
             progress=0 if progress is None and cache.declares_length else progress,
-            seconds=training_seconds,
+            seconds=own_seconds,
+            shared_seconds=training_seconds - own_seconds,
             previews=row.previews or (),
             train_losses=row.train_losses or (),
             optuna_state=row.optuna_state,
@@ -227,7 +229,7 @@ def _with_rows(sweep: SweepRow, cache: TrialCache, rows: list[TrialRow], attempt
         earlier = old or (None if row.retry_of is None else entries[row.retry_of])
         is_ignored = row.confirms is not None or row.unlike or row.repeat or (row.is_added and sweep.spec.population)
         index = earlier.row if earlier else None if is_ignored else next(new_rows)
-        seconds = sum(attempt.seconds for attempt in attempts_of[row.id])
+        seconds = sum(attempt.seconds - attempt.shared_seconds for attempt in attempts_of[row.id])
         original = earlier.original if earlier else row.number
         entries[row.number : row.number + 1] = [Entry(row.revision, trial, index, original, seconds, pausing_seconds)]
         worked += seconds - (old.worker_seconds if old else 0)
@@ -266,19 +268,24 @@ def _precedence(trial: TrialRecord) -> tuple[bool, int]:
     return trial.state == "completed", trial.number
 
 
-def _split_time(attempts: Sequence[AttemptRow], overheads: Mapping[str, dict[int, float]]) -> tuple[float, float]:
-    """The seconds that a trial spent training, and pausing. Adds its starts, pauses and resumes to `overheads`."""
-    training = pausing = 0.0
+def _split_time(attempts: Sequence[AttemptRow], overheads: Mapping[str, dict[int, float]]) -> tuple[float, ...]:
+    """The seconds that a trial spent training, its own part of them, and its seconds of pausing.
+
+    Adds its starts, pauses and resumes to `overheads`. A member of a fused group bears only its share of each.
+    """
+    training = own = pausing = 0.0
     was_paused = False
     for attempt in attempts:
+        share = 1 - attempt.shared_seconds / (attempt.seconds or 1)
         stopping = attempt.heard_at - attempt.paused_at if attempt.ending == "paused" and attempt.paused_at else 0
         stopping = min(max(stopping, 0), attempt.seconds)  # the clock may have jumped as it was told to pause
         if attempt.ending in (None, "finished", "paused") or attempt.kept_until:  # or else its work was done again
-            training += max(attempt.seconds - stopping - (attempt.start_seconds or 0), 0)
+            seconds = max(attempt.seconds - stopping - (attempt.start_seconds or 0), 0)
+            training, own = training + seconds, own + seconds * share
         if attempt.start_seconds is not None:
-            overheads["resume" if was_paused else "start"][attempt.id] = attempt.start_seconds
-            pausing += attempt.start_seconds * was_paused
+            overheads["resume" if was_paused else "start"][attempt.id] = attempt.start_seconds * share
+            pausing += attempt.start_seconds * share * was_paused
         if was_paused := attempt.ending == "paused":
-            overheads["pause"][attempt.id] = stopping
-            pausing += stopping
-    return training, pausing
+            overheads["pause"][attempt.id] = stopping * share
+            pausing += stopping * share
+    return training, own, pausing

@@ -96,6 +96,10 @@ def untried_workers(tx: Transaction, sweep: SweepRow, trial_id: int, lease: floa
     return able - tx.attempts.set_aside_from(trial_id) - {ban.worker for ban in tx.workers.bans(tx.now, sweep.id)}
 
 
+def count_serving(tx: Transaction, sweep: SweepRow, lease: float) -> int:
+    return len(untried_workers(tx, sweep, -1, lease))
+
+
 def why_waiting(store: Store, files: FileStore, sweep: SweepInfo, lease: float) -> str | None:
     """Why nothing of a running sweep is training, unless a worker is about to take it up."""
     if sweep.state != "running" or sweep.counts.get("running"):

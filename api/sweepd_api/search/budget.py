@@ -33,11 +33,16 @@ class BudgetUsage:
     @cached_property
     def seconds_per_training(self) -> float | None:
         """The mean of the trials that have got furthest, since the next to finish will be like them."""
+        return statistics.fmean(self._timed[0]) if self._timed else None
+
+    @cached_property
+    def _timed(self) -> list[Sequence[float]]:
+        """What a full training cost each of those trials, and how long it took them by the clock."""
         trials = self._sweep.trials
         alive = np.flatnonzero(trials.are(*ALIVE))
-        furthest = alive[np.argsort(-np.nan_to_num(trials.progress[alive]), kind="stable")[:TRIALS_TIMED]]
-        times = [trial.seconds_per_training for trial in trials.at(furthest) if trial.seconds_per_training]
-        return statistics.fmean(times) if times else None
+        furthest = trials.at(alive[np.argsort(-np.nan_to_num(trials.progress[alive]), kind="stable")[:TRIALS_TIMED]])
+        pairs = [(cost, cost * trial.wall_factor) for trial in furthest if (cost := trial.seconds_per_training)]
+        return [*zip(*pairs, strict=True)]
 
     @cached_property
     def spent(self) -> float:
@@ -77,9 +82,9 @@ class BudgetUsage:
         """Whether `trial`, or a new one if it is None, could be trained to its end and leave `reserve` for others."""
         if not self._budget.limits_compute:
             return True
-        done, seconds = (trial and trial.progress) or 0, self.seconds_per_training or 0
+        done, seconds = (trial and trial.progress) or 0, statistics.fmean(self._timed[1]) if self._timed else 0
         if trial and trial.seconds_per_training:
-            seconds += (trial.seconds_per_training - seconds) * min(done / RELIABLE_PROGRESS, 1)
+            seconds += (trial.seconds_per_training * trial.wall_factor - seconds) * min(done / RELIABLE_PROGRESS, 1)
         is_in_time = (1 - done) * seconds * TIME_MARGIN + self._sweep.timing.start < self.seconds_left
         return 1 - done + reserve <= self.remaining and is_in_time
 

@@ -44,6 +44,7 @@ class TrialRecord:
     rung_metrics: Sequence[Mapping[str, float]] = ()  # its other objectives, at each rung
     inherited_rungs: int = 0  # of a fork, which has its parent's values there
     inherited: float = 0  # the part of `progress` that its parent trained
+    shared_seconds: float = 0  # of training in a fused group, beside its own part, which is `seconds`
 
     @cached_property
     def identity(self) -> str:
@@ -58,6 +59,11 @@ class TrialRecord:
     def seconds_per_training(self) -> float | None:
         own = (self.progress or 0) - self.inherited
         return self.seconds / own if own > 0 and self.seconds else None
+
+    @property
+    def wall_factor(self) -> float:
+        """How many times longer it took by the clock than it cost, since it was fused with others."""
+        return 1 + self.shared_seconds / (self.seconds or 1)
 
     @cached_property
     def _row(self) -> tuple[float | None, ...]:
@@ -146,6 +152,7 @@ class SweepView:
     workers: int = 1
     retried: Mapping[int, TrialRecord] = field(default_factory=dict)  # each original, by its retry's number
     warm_start: TrialTable = field(default_factory=TrialTable)  # an earlier sweep's trials, for the sampler
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # what the next trial must share with a fused group
     # With `repeat`: each configuration's runs by their places, under the number of the trial that began them. Only its
     # first run is in `trials`, with an estimate of the mean as its value.
     repeats: Mapping[int, Mapping[int, TrialRecord]] = field(default_factory=dict)
@@ -167,6 +174,9 @@ class SweepView:
         """Whether a trial may run with `params`. All trials share a seed, so a repeat would teach nothing."""
         is_repeat = self.spec.search != "random" and self.trials.has_tried(params)
         return not is_repeat and self.spec.space.allows(params)
+
+    def fits_group(self, params: Mapping[str, Any]) -> bool:
+        return all(params.get(name) == value for name, value in self.fixed.items())
 
     def seed(self, draw: int = 0) -> int:
         """Differs from trial to trial, since a rebuilt sampler with one fixed seed would repeat its first point."""

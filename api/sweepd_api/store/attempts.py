@@ -21,6 +21,7 @@ _OF_TRIAL = WITH_SWEEP.where(attempts.c.trial_id == bindparam("trial"))
 _ADD = insert(attempts).inline()
 _UPDATE = update(attempts).where(attempts.c.id == bindparam("attempt"))
 _IS_OPEN = attempts.c.ended_at.is_(None)
+_GROUP = func.coalesce(attempts.c.joined, attempts.c.id)
 _FURTHEST_OPEN = (
     select(attempts.c.elapsed, attempts.c.heard_at)
     .join(trials)
@@ -57,6 +58,9 @@ class AttemptRow(NamedTuple):
     heard_at: float
     seconds: float
     elapsed: float | None
+    joined: int | None
+    shared_seconds: float
+    was_regrouped: bool
     sweep_id: str
     trial_number: int
 
@@ -98,8 +102,10 @@ class Attempts:
     def open(self, *, expired_by: float = math.inf) -> list[AttemptRow]:
         return self._where(_IS_OPEN, attempts.c.expires_at <= expired_by)
 
-    def open_by_sweep(self) -> dict[str, int]:
-        query = select(trials.c.sweep_id, func.count()).select_from(attempts.join(trials)).where(_IS_OPEN)
+    def open_by_sweep(self, *, as_slots: bool = False) -> dict[str, int]:
+        """With `as_slots`, a fused group counts once."""
+        count = func.count(_GROUP.distinct()) if as_slots else func.count()
+        query = select(trials.c.sweep_id, count).select_from(attempts.join(trials)).where(_IS_OPEN)
         return {sweep_id: count for sweep_id, count in self.connection.execute(query.group_by(trials.c.sweep_id))}  # noqa: C416
 
     def furthest_open(self, sweep_id: str) -> tuple[float, float] | None:
@@ -124,7 +130,7 @@ class Attempts:
 
     def seconds_held(self, sweep_id: str) -> dict[TrialState, float]:
         """By the state that the trials are in now."""
-        query = select(trials.c.state, func.sum(attempts.c.seconds))
+        query = select(trials.c.state, func.sum(attempts.c.seconds - attempts.c.shared_seconds))
         query = query.select_from(attempts.join(trials)).where(trials.c.sweep_id == sweep_id)
         return {state: seconds for state, seconds in self.connection.execute(query.group_by(trials.c.state))}  # noqa: C416
 

@@ -10,7 +10,7 @@ from sweepd.errors import InputError, SweepdError
 from sweepd_api.store.engines import make_engine
 from sweepd_api.store.schema import metadata, workers
 
-REVISION = "0014"
+REVISION = "0015"
 ROWS_PER_INSERT = 500
 _ADVISORY_LOCK = 0x737765657064  # "sweepd"
 

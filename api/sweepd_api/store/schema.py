@@ -116,6 +116,7 @@ trials = Table(
     Column("repeats", JSON(none_as_null=True)),  # a summary, which all the runs of its configuration share
     Column("rung_metrics", JSON(none_as_null=True)),  # at each rung, its other objectives
     Column("metadata", JSON(none_as_null=True)),
+    Column("max_group", Integer),  # since a larger fused group has failed
     Index("ix_trials_revision", "sweep_id", "revision"),
     UniqueConstraint("sweep_id", "number"),
     CheckConstraint("(state IN ('queued', 'running', 'paused')) = (ended_at IS NULL)", name="ended"),
@@ -149,6 +150,9 @@ attempts = Table(
     Column("heard_at", Double, nullable=False, server_default="0"),  # when its worker last called
     Column("seconds", Double, nullable=False, server_default="0"),  # in which its worker sent heartbeats
     Column("elapsed", Double),  # its sweep's, as far as this attempt has brought it
+    Column("joined", BigInteger),  # the id of the attempt that began its fused group
+    Column("shared_seconds", Double, nullable=False, server_default="0"),  # of `seconds`, the other members' part
+    Column("was_regrouped", Boolean, nullable=False, server_default=false()),  # so it does not count against its trial
     UniqueConstraint("trial_id", "number"),
     CheckConstraint("(ending IS NULL) = (ended_at IS NULL)", name="ended"),
     Index("ix_attempts_one_holder", "trial_id", unique=True, sqlite_where=OPEN, postgresql_where=OPEN),

@@ -132,6 +132,7 @@ class TrialRow(NamedTuple):
     repeats: Repeats | None
     rung_metrics: list[dict[str, float]] | None
     metadata: dict[str, Any] | None
+    max_group: int | None
 
     @property
     def is_alive(self) -> bool:

@@ -49,6 +49,10 @@ class LazyBatch(ABC):
         """Like `load`, but takes the batch from the loader workers if they have it ready."""
         return self.load(limits)
 
+    def identity(self) -> object:
+        """Is equal for two batches that would be loaded alike from equal data."""
+        return self.__class__, id(self)
+
 
 @dataclass(slots=True)
 class Step:
@@ -89,6 +93,10 @@ class DataSource(ABC):
 
     @abstractmethod
     def epoch(self, number: int) -> Iterator[LazyBatch]: ...
+
+    @property
+    def has_workers(self) -> bool:
+        return self._workers.count > 0
 
     def release_workers(self) -> None:
         """Ends the loader workers, unless they were asked to persist."""

@@ -43,9 +43,18 @@ class IndexedSource(DataSource):
         epoch = _Epoch(self._reader, self._shuffle(number) if number else self._first, self._seed, number)
         return (_IndexedBatch(self, epoch, place, indices) for place, indices in enumerate(epoch.order))
 
+    @property
+    def has_workers(self) -> bool:
+        return self._workers.count > 0 and not self._reader.is_tensors
+
+    @property
+    def contents(self) -> tuple[Any, Collate | None]:
+        """All that decides what an index loads."""
+        return self._reader.data, self._reader.collate
+
     def from_workers(self, epoch: "_Epoch", place: int, limits: SizeLimits) -> list[MicroBatch] | None:
         """Returns the next batch from the loader workers, or None if it has to be loaded in this process."""
-        if not self._workers.count or self._reader.is_tensors:
+        if not self.has_workers:
             return None
         if self._coming[0] is not epoch:
             self.release_workers()
@@ -116,6 +125,9 @@ class _IndexedBatch(LazyBatch):
 
     def fetch(self, limits: SizeLimits) -> Iterable[MicroBatch]:
         return self._source.from_workers(self._epoch, self._place, limits) or self.load(limits)
+
+    def identity(self) -> object:
+        return self.seed, repr(self._indices) if self.loading_draws else self._indices.numpy().tobytes()
 
 
 class SampleStream(DataSource):

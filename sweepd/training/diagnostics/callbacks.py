@@ -31,6 +31,10 @@ class LayerStats(Callback):
         self._sampled = 0  # the number of the step that was sampled last
         self._taken: dict[int, tuple[list[str], torch.Tensor]] = {}
 
+    @property
+    def next_wanted(self) -> float:
+        return self._next
+
     def before_step(self, step: Step, gradient_scale: Scalar) -> None:
         if self.sampler.unreached:
             self.sampler.note_gradients()

@@ -13,6 +13,7 @@ from sweepd.connection import Connection, find_server, persist
 from sweepd.errors import SweepdError, Unavailable
 from sweepd.lifecycle import Shutdown
 from sweepd.protocol import Capacity, Claim, ClaimRequest, Presence
+from sweepd.protocol.workers import Joining
 from sweepd.settings import Settings
 from sweepd.text import shortened
 from sweepd_workers.machine.devices import DeviceMonitor
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 # These timeouts are guesses.
 FIRST_CONTACT_SECONDS = 20  # a server that was started together with the worker needs a few seconds
 CLAIM_SECONDS = 15  # a claim that times out is repeated with the same id, and gets the same trial
+JOINING_SECONDS = 60
 LEAVE_SECONDS = 2
 
 Result = TypeVar("Result")
@@ -50,15 +52,18 @@ class ApiClient:
 
         self._retry(connect, patience or FIRST_CONTACT_SECONDS)
 
-    def claim(self, capacity: Capacity) -> Claim:
+    def claim(self, capacity: Capacity, joins: Joining | None = None) -> Claim:
+        """A fused group waits for its members, so it does not wait for long."""
         request = ClaimRequest(
             id=secrets.token_hex(16),
             worker=self._name,
             sweep=self._sweep,
             device=self._devices.latest,
             capacity=capacity,
+            joins=joins,
         )
-        answer = self._retry(lambda: self.connection.request("POST", "/worker/claim", request, CLAIM_SECONDS))
+        patience = JOINING_SECONDS if joins else math.inf
+        answer = self._retry(lambda: self.connection.request("POST", "/worker/claim", request, CLAIM_SECONDS), patience)
         return self.connection.parse(Claim, answer)
 
     def download_code(self, code_id: str) -> bytes:

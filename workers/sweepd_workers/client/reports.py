@@ -153,6 +153,8 @@ class ReportSender:
         self.deliveries = 0
         self.timeout = max(assignment.lease_seconds / 3, 1)  # so that a dropped request does not cost the lease
         self.on_answer: Callable[[int], None] = lambda question: None
+        self._own_seconds: Callable[[], float] | None = None
+        self._last_write, self._share = (0.0, 0.0), 1.0  # by the clock, and by `_own_seconds`
         self._connection = connection
         self._token = assignment.token
         self._heartbeat = min(assignment.lease_seconds / 4, HEARTBEAT_SECONDS)
@@ -170,6 +172,10 @@ class ReportSender:
         self._finish: Finish | None = None
         self._thread = threading.Thread(target=self._run, name="report-sender", daemon=True)
         self._thread.start()
+
+    def share_time(self, own_seconds: Callable[[], float]) -> None:
+        """For a member of a fused group. `own_seconds` is a clock that counts only its share of the time."""
+        self._last_write, self._own_seconds = (time.monotonic(), own_seconds()), own_seconds
 
     def add_report(self, report: Report, question: int | None) -> None:
         with self._changed:
@@ -240,7 +246,7 @@ class ReportSender:
         heartbeat_at = time.monotonic() + self._heartbeat
         with self._changed:
             while not (self._question or self._finish or self._flush_requested or self._reports.fills_a_batch):
-                self._changed.wait(max(min(BATCH_SECONDS, self._heartbeat), self._poll_interval))
+                self._changed.wait(max(min(BATCH_SECONDS / self._share, self._heartbeat), self._poll_interval))
                 if self._has_unsent() or time.monotonic() >= heartbeat_at:
                     break
             self._in_flight, self._flush_requested = self._reports.first_serial, False
@@ -251,7 +257,12 @@ class ReportSender:
             question, self._question = (0, self._question) if self._reports else (self._question, 0)
             finish = None if question or self._has_unsent() else self._finish
         self._sequence += 1
+        if self._own_seconds:
+            before, self._last_write = self._last_write, (time.monotonic(), self._own_seconds())
+            wall, own = (max(now - then, 1e-9) for now, then in zip(self._last_write, before, strict=True))
+            self._share = min(own / wall, 1)
         write = {
+            "share": self._share,
             "token": self._token,
             "sequence": self._sequence,
             "acknowledged": self._sequence - 1,

@@ -9,17 +9,24 @@ import os
 import re
 import socket
 import tempfile
+import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from sweepd.errors import InputError
+from sweepd.memory import CONTEXT_BYTES
 from sweepd.protocol import PROTOCOL, Assignment, Capacity
-from sweepd_workers.machine.devices import Gpu, is_exclusive, named_gpus, other_processes_on, visible_gpus
-from sweepd_workers.monitor.host_memory import enclosing_cgroups, usable_memory
+from sweepd.text import counted
+from sweepd_workers.machine.devices import Gpu, is_exclusive, named_gpus, other_processes_on, read_load, visible_gpus
+from sweepd_workers.machine.tuning import MEMORY_MARGIN, Progress, SlotTuner
+from sweepd_workers.monitor.host_memory import enclosing_cgroups, memory_pools, usable_memory
 
 FREE = "free"  # as `--gpu`: every GPU that no one is using, or the CPU on a machine with none
 SHARE_ADVICE = "Wait, or pass --share to train beside it, or --cpu"
+MAX_AUTO_ON_GPU, MAX_AUTO_ON_CPU = 8, 64  # slots, and no more than there are cores; guesses
 
 _Device = Gpu | None  # None is the CPU of a worker that has no GPU
 
@@ -141,17 +148,30 @@ class Slot:
     is_exclusive: bool
     host_memory: int
     core_share: float
-    has_shared: bool = False  # another trial has run on one of its devices
+    capacity: Capacity  # the worker's, as the slot was taken
+    progress: Progress
+    retries_alone: bool  # after running out of memory, before anything else is tried
+    most_beside: int = 0  # how many other trials have run at once on one of its devices
+    ran_out_of_memory: bool = False
+
+    @property
+    def has_shared(self) -> bool:
+        return self.most_beside > 0
 
 
 class SlotTable:
     """Tracks which of a worker's devices each running trial has. Only the pull loop changes it."""
 
-    def __init__(self, gpus: Sequence[Gpu], slots: int, most: int | None = None) -> None:
+    def __init__(self, gpus: Sequence[Gpu], slots: int | Literal["auto"], most: int | None = None) -> None:
         """Allows `slots` trials on each device; or, with `most`, that many in all, spread over the devices."""
         self.taken: list[Slot] = []
         self._memory = usable_memory()
         self._places: list[_Device] = [*gpus] or [None]
+        self.is_auto = slots == "auto"
+        if slots == "auto":
+            slots = max(min(usable_cores() // len(self._places), MAX_AUTO_ON_GPU if gpus else MAX_AUTO_ON_CPU), 2)
+            slots = 1 if any(map(is_exclusive, gpus)) else slots
+        self._tuners = {it: SlotTuner(slots, partial(_has_memory, it)) for it in self._places if self.is_auto}
         self._per_device = -(-most // len(self._places)) if most else slots
         self.most = most or slots * len(self._places)
         if self._per_device > 1 and (card := next(filter(is_exclusive, gpus), None)):
@@ -188,17 +208,47 @@ class SlotTable:
             is_exclusive=is_alone,
             host_memory=assignment.resources.host_memory or 0,
             core_share=count / len(self._places) if is_alone else 1 / self.most,
+            capacity=self.capacity(faulty),
+            progress=Progress(assignment.sweep),
+            retries_alone=self.is_auto and not is_alone and self._per_device > 1,
         )
-        for neighbour in (each for place in places for each in self._at(place)):
-            neighbour.has_shared = slot.has_shared = True
         self.taken.append(slot)
+        for together in map(self._at, places):
+            for each in together:
+                each.most_beside = max(each.most_beside, len(together) - 1)
         return slot
+
+    def free(self, slot: Slot) -> str | None:
+        """Says so if a device now takes fewer trials."""
+        self.taken.remove(slot)
+        place = slot.places[0]
+        is_crowded = self.is_auto and slot.ran_out_of_memory and slot.has_shared
+        return self._announce(place, self._tuners[place].back_off(slot.most_beside + 1)) if is_crowded else None
+
+    def tune(self) -> list[str]:
+        """For `--slots auto`. Returns a sentence for each device that now takes another number of trials."""
+        now = time.monotonic()
+        whys = {at: tuner.update([it.progress for it in self._at(at)], now) for at, tuner in self._tuners.items()}
+        return [sentence for place, why in whys.items() if (sentence := self._announce(place, why))]
+
+    def _announce(self, place: _Device, why: str | None) -> str | None:
+        return why and f"{place or 'The CPU'} now takes {counted(self._tuners[place].slots, 'trial')} at once: {why}."
 
     def _at(self, place: _Device) -> list[Slot]:
         return [slot for slot in self.taken if place in slot.places]
 
     def _open(self, faulty: Collection[Gpu]) -> list[_Device]:
-        def is_open(taken: list[Slot]) -> bool:
-            return len(taken) < self._per_device and not any(slot.is_exclusive for slot in taken)
+        def is_open(place: _Device) -> bool:
+            taken, most = self._at(place), self._tuners[place].slots if self.is_auto else self._per_device
+            return len(taken) < most and not any(slot.is_exclusive for slot in taken)
 
-        return [place for place in self._places if place not in faulty and is_open(self._at(place))]
+        return [place for place in self._places if place not in faulty and is_open(place)]
+
+
+def _has_memory(place: _Device, trials: Sequence[Progress]) -> bool:
+    """Whether one more trial would fit, even if it were somewhat larger than any of these."""
+    on_host = min(pool.room for pool in memory_pools()) > MEMORY_MARGIN * max(each.host_bytes for each in trials)
+    if place is None or (card := read_load([place])).memory_total is None:
+        return on_host
+    largest = max(each.gpu_bytes for each in trials) or (card.memory_used or 0)
+    return on_host and card.memory_total - (card.memory_used or 0) > MEMORY_MARGIN * (largest + CONTEXT_BYTES)

@@ -40,6 +40,8 @@ class RunningTrial:
     The supervisor sends the trial's process id and then its exit code, and kills it when the lifeline is closed.
     """
 
+    trials = 1  # in the process
+
     def __init__(self, lifeline: socket.socket, channel: LineSocket, log: int, job_file: IO[bytes]) -> None:
         self.lifeline = lifeline
         self.channel = channel
@@ -50,16 +52,20 @@ class RunningTrial:
         self._has_ended = False
         self._received = b""
         self._supervisor: int | None = None
+        self._reading = threading.Lock()  # each member of a fused group has a thread
 
     def begin(self, job: Job) -> None:
         """The process waits for an empty line, and then reads its job."""
+        self.job = job
         self._job_file.write(job.model_dump_json().encode())
         self._job_file.flush()
         self.channel.send_line(b"")
 
     def has_ended(self, timeout: float = 0) -> bool:
         while not self._has_ended and select.select([self.lifeline], [], [], timeout)[0]:
-            self.read_supervisor()
+            with self._reading:
+                if not self._has_ended and select.select([self.lifeline], [], [], 0)[0]:
+                    self.read_supervisor()
         return self._has_ended
 
     def read_supervisor(self) -> bool:
@@ -95,6 +101,10 @@ class RunningTrial:
     def kill(self) -> None:
         with contextlib.suppress(OSError):
             self.lifeline.shutdown(socket.SHUT_WR)
+
+    def release(self) -> None:
+        """Its trial needs the process no more."""
+        self.kill()
 
     def close(self) -> None:
         self.lifeline.close()

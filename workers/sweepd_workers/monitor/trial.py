@@ -6,29 +6,28 @@ import os
 import select
 import signal
 import time
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import ValidationError
 
-from sweepd.findings import DOUBTFUL_SCORE, Diagnosis
+from sweepd.findings import DOUBTFUL_SCORE
 from sweepd.lifecycle import Shutdown
 from sweepd.memory import CURVES as MEMORY_CURVES
 from sweepd.protocol import Outcome, Report
-from sweepd.text import duration
 from sweepd_workers.channel import STACK_SIGNAL, FromTrial, Requeue, Task, ToTrial
 from sweepd_workers.client.files import FileTransfer
 from sweepd_workers.client.reports import ReportSender
+from sweepd_workers.monitor.group import Member
 from sweepd_workers.monitor.host_memory import MemoryGuard
 from sweepd_workers.monitor.launcher import RunningTrial
+from sweepd_workers.monitor.stalls import StallDetector
 from sweepd_workers.outcomes import (
-    RANK_HEADING,
     UNANNOUNCED_EXIT,
     diagnosed,
     fatal_signal,
     outcome_of_child,
     outcome_of_silence,
-    parse_frames,
     with_crash_site,
 )
 from sweepd_workers.outputs import Printout
@@ -41,17 +40,12 @@ ABANDON_SECONDS = 2  # the same, for a trial whose result is not wanted
 TIME_UP_SECONDS = 60  # for a trial that is out of time to notice, and to save its weights
 STACK_SECONDS = 0.5  # for a hung trial to print its stacks
 POLL_SECONDS = 0.1
-AUTO_STALL_SECONDS = 30 * 60  # the least default `stall_timeout`
-AUTO_STALL_FACTOR = 5  # the default grows to this many times the trial's longest gap so far
-FROZEN_SECONDS = 2  # a longer gap between two checks means that the worker itself was suspended
-
-_RUNTIME = Path(__file__).parents[1] / "runtime"
 
 
 class TrialMonitor:
     def __init__(
         self,
-        process: RunningTrial,
+        process: RunningTrial | Member,
         task: Task,
         sender: ReportSender,
         files: FileTransfer,
@@ -59,13 +53,16 @@ class TrialMonitor:
         grace: float,
     ) -> None:
         self.split_obstacle: str | None = None  # empty if it has a loop of its own, and no obstacle is known
+        self.has_own_ending = False  # the trial has sent one, and so its process did not just die or get killed
+        self.on_report: Callable[[Report], None] = lambda report: None
         self._process = process
+        self._group = process.group if isinstance(process, Member) else None
         self._task = task
         self._sender = sender
         self._files = files
         self._shutdown = shutdown
         self._grace = grace
-        self._stalls = StallDetector(task.assignment.stall_timeout)
+        self._stalls = self._group.stalls if self._group else StallDetector(task.assignment.stall_timeout)
         self._memory = MemoryGuard(task.assignment.resources.host_memory)
         self._output = Printout()
         self._ending: Outcome | Requeue | None = None
@@ -179,7 +176,10 @@ class TrialMonitor:
         if message.is_midway is not None:
             self._is_midway = message.is_midway
         if message.outcome or message.requeue:
+            self.has_own_ending = True
             self._process.on_ending()
+        if message.group and self._group:
+            self._group.hear(message.group)
         self._is_leaving |= message.is_leaving
         if message.has_started:
             self._sender.start_seconds = time.monotonic() - self._sender.began
@@ -193,6 +193,7 @@ class TrialMonitor:
     def _handle_report(self, report: Report, question: int | None) -> None:
         self._sender.add_report(report, question)
         self._memory.record_report(report)
+        self.on_report(report)
         self._began = min(self._began, time.monotonic() - report.seconds)
         self._has_metric |= self._task.assignment.rules.metric.name in report.values
         self._is_at_end = report.position == report.length
@@ -214,6 +215,7 @@ class TrialMonitor:
 
     def _enforce_stops(self) -> None:
         now, channel = time.monotonic(), self._process.channel
+        turns = self._process.trials  # the members of a fused group take theirs one after another
         if self._files.refusal:
             channel.send(ToTrial(no_saving=self._files.refusal))
             self._files.refusal = None
@@ -225,66 +227,18 @@ class TrialMonitor:
             if not self._sender.refusal:
                 log.info("Stopping, once the trial has been requeued. A second signal stops at once.")
             saves = self._sender.can_pause and not self._sender.refusal
-            self._deadline = min(self._deadline, now + (self._grace if saves else ABANDON_SECONDS))
+            to_abandon = max(min(ABANDON_SECONDS * turns, self._grace), ABANDON_SECONDS)
+            self._deadline = min(self._deadline, now + (self._grace if saves else to_abandon))
             refusal = self._sender.refusal
             channel.send(ToTrial(stop=Outcome(state="failed", reason=refusal)) if refusal else ToTrial(suspend=True))
         is_over_limit = self._stalls.awake_since(self._began) >= (self._task.assignment.resources.time or math.inf)
         if (is_over_limit or self._sender.is_out_of_time) and not (self._time_up or self._ending):
             self._time_up = "resources.time" if is_over_limit else "budget.time"
             self._sender.add_log(f"\n[sweepd] `{self._time_up}` has run out, so the trial is stopped.\n")
-            self._deadline = min(self._deadline, now + TIME_UP_SECONDS)
+            self._deadline = min(self._deadline, now + TIME_UP_SECONDS * turns)
             channel.send(ToTrial(is_out_of_time=True))
         if self._ending or self._server_outcome():
             is_unwanted = isinstance(self._ending, Requeue) and not self._ending.pauses
-            self._deadline = min(self._deadline, now + (ABANDON_SECONDS if is_unwanted else UNWIND_SECONDS))
+            self._deadline = min(self._deadline, now + (ABANDON_SECONDS if is_unwanted else UNWIND_SECONDS) * turns)
         if now >= self._deadline:
             self._process.kill()
-
-
-class StallDetector:
-    """Notices a trial that has stopped making progress. Time in which the worker was suspended does not count."""
-
-    def __init__(self, timeout: float | str | None) -> None:
-        self._timeout = timeout
-        self._longest_gap = self.frozen_seconds = 0.0
-        self._last_progress = self._last_check = time.monotonic()
-
-    def record_progress(self) -> None:
-        now = time.monotonic()
-        self._longest_gap = max(self._longest_gap, now - self._last_progress)
-        self._last_progress = now
-
-    def has_stalled(self) -> bool:
-        now = time.monotonic()
-        if now - self._last_check > FROZEN_SECONDS:  # the worker was suspended, and perhaps the trial with it
-            self._last_progress += now - self._last_check
-            self.frozen_seconds += now - self._last_check
-        self._last_check = now
-        return self._timeout is not None and now - self._last_progress > self._limit
-
-    def awake_since(self, start: float) -> float:
-        """Returns the seconds from `start` to the last check, less those in which the worker was suspended."""
-        return self._last_check - start - self.frozen_seconds
-
-    def diagnose(self, dump: str, working_folder: Path) -> Diagnosis:
-        """Finds where the trial hangs. `dump` is faulthandler's: innermost call first, and the main thread last.
-
-        With several ranks, the one to blame is a rank that is not merely waiting for the others.
-        """
-        stacks = [rank.rpartition("hread 0x")[2] for rank in dump.split(RANK_HEADING)]
-        culprit = max(reversed(stacks), key=lambda it: bool(parse_frames(it)) and "torch/distributed/distr" not in it)
-        frames = [it for it in parse_frames(culprit) if Path(it.path).parent != _RUNTIME and "<frozen" not in it.path]
-        own = [frame for frame in frames if Path(frame.path).is_relative_to(working_folder)]
-        stack = [f"{it.path.removeprefix(f'{working_folder}/')}:{it.line} in {it.function}" for it in frames]
-        place = f", at {stack[frames.index((own or frames)[0])]}" if frames else ""
-        return Diagnosis(
-            "stall",
-            f"It made no progress for {duration(self._limit)}{place}",
-            "look for a deadlock in the stack in its log, or raise `stall_timeout`, or call `trial.heartbeat()`",
-            {"seconds": self._limit, "stack": stack},
-        )
-
-    @property
-    def _limit(self) -> float:
-        default = max(AUTO_STALL_SECONDS, AUTO_STALL_FACTOR * self._longest_gap)
-        return self._timeout if isinstance(self._timeout, float) else default

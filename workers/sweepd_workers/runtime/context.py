@@ -10,8 +10,10 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from sweepd.context import Checkpointer, LoadMode, unpack_folder
 from sweepd.errors import causes
@@ -20,7 +22,7 @@ from sweepd.hook.weights import GUESSED_BYTES_PER_SECOND, WeightsKeeper, size_of
 from sweepd.protocol import Outcome, Report
 from sweepd.text import shortened
 from sweepd.trial.reporter import SweepContext
-from sweepd_workers.channel import CopiedFile, FromTrial, LineSocket, Requeue, SavedCheckpoint, Task, ToTrial
+from sweepd_workers.channel import CopiedFile, FromTrial, Job, LineSocket, Requeue, SavedCheckpoint, Task, ToTrial
 from sweepd_workers.runtime.checkpoints import CheckpointTooLarge, Mirror, read_state, write_state
 
 # All of these are guesses.
@@ -43,6 +45,8 @@ class WorkerConnection:
         self.saving_refused: str | None = None
         self.advice: Outcome | None = None
         self.frozen_seconds = 0.0
+        self.new_members: deque[tuple[Job, int, int]] = deque()  # each with its socket and its log
+        self.is_group_whole = False
         self._receiving = threading.RLock()  # also guards the outcome
         self._asked = self._answered = 0
         self._outcome: Outcome | None = None
@@ -95,6 +99,12 @@ class WorkerConnection:
             self.saving_refused = self.saving_refused or message.no_saving
             self.frozen_seconds = max(self.frozen_seconds, message.frozen_seconds)
             self.advice = self.advice or message.advice
+            self.is_group_whole |= message.is_group_whole
+            if message.new_member:
+                channel, log = self.lines.descriptors.popleft(), self.lines.descriptors.popleft()
+                for descriptor in (channel, log):
+                    os.set_inheritable(descriptor, False)
+                self.new_members.append((message.new_member, channel, log))
             if message.stop:
                 self.finish(message.stop)
         if self.must_suspend and not self.can_save:
@@ -109,7 +119,9 @@ class WorkerContext(SweepContext):
     def __init__(self, task: Task, worker: WorkerConnection) -> None:
         super().__init__(task.assignment.rules, has_checkpoint=task.assignment.checkpoint is not None)
         self.worker = worker
-        self.has_started = False
+        self.has_started, self.has_neighbours = False, task.has_neighbours
+        self.fuse: Callable[[Any, Iterator[Any]], bool] | None = None
+        self.peers = [self]  # the trials in this process
         if task.weights_rules and not task.assignment.command:
             self.keeper = WeightsKeeper(**task.weights_rules, note=self._warn, beat=self.heartbeat, owner=os.getpid())
         self._task, self.saves_last = task, task.assignment.saves_last
@@ -138,6 +150,9 @@ class WorkerContext(SweepContext):
             self._suspend_on_sigterm()
         return step
 
+    def train_fused(self, trainer: Any, steps: Iterator[Any]) -> bool:
+        return self.fuse is not None and not self.in_child_process and self.fuse(trainer, steps)
+
     def send(self, report: Report, *, verdict_due: bool) -> None:
         (self.worker.ask if verdict_due else self.worker.lines.send_report)(report)
 
@@ -145,7 +160,7 @@ class WorkerContext(SweepContext):
         self.worker.lines.send(FromTrial(findings=findings))
 
     def heartbeat(self) -> None:
-        if (now := time.monotonic()) - self._last_heartbeat > HEARTBEAT_SECONDS:
+        if (now := time.monotonic()) - self._last_heartbeat > HEARTBEAT_SECONDS * self.group_size:
             self._last_heartbeat = now
             self.worker.lines.send(FromTrial())
 
@@ -234,7 +249,8 @@ class WorkerContext(SweepContext):
         if (every := self._task.assignment.checkpoints.every) != "auto":
             return every or math.inf
         at_risk = min((time.monotonic() - self._started_at) * SHARE_AT_RISK, LONGEST_SAVE_INTERVAL)
-        return max(SHORTEST_SAVE_INTERVAL, at_risk, (self._save_seconds or 0) / SHARE_SPENT_SAVING)
+        affordable = max(SHORTEST_SAVE_INTERVAL, (self._save_seconds or 0) / SHARE_SPENT_SAVING)
+        return max(at_risk, affordable * self.group_size)
 
     def _write(self, step: int, *, is_last: bool = False) -> bool:
         """Writes a checkpoint and offers it to the worker. A failure becomes a note, and the trial trains on."""
@@ -286,7 +302,8 @@ class WorkerContext(SweepContext):
         """Makes SIGTERM save and requeue the trial, because Slurm and systemd signal it as well as its worker."""
 
         def suspend(*_: object) -> None:
-            self.worker.must_suspend = True
+            for each in self.peers:
+                each.worker.must_suspend = True
 
         def undo() -> None:
             if signal.getsignal(signal.SIGTERM) is suspend:

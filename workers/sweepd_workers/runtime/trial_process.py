@@ -15,6 +15,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -80,9 +81,10 @@ def _run(job: Job, job_file: int, channel: int) -> NoReturn:
 
         TorchrunAgent(job, lines).run(_run_rank, job.task.assignment.processes)
         os._exit(0)
-    _work(job, WorkerConnection(lines))
+    connections = _work(job, WorkerConnection(lines))
     if _is_last_of_its_tree():  # then its result need not wait while its memory and its CUDA context are freed
-        lines.send(FromTrial(is_leaving=True))
+        for each in connections:
+            each.lines.send(FromTrial(is_leaving=True))
     _exit(lines)
 
 
@@ -98,11 +100,25 @@ def _exit(lines: LineSocket) -> NoReturn:
     os._exit(0 if lines.is_intact else CUT_OFF_STATUS)
 
 
-def _work(job: Job, worker: WorkerConnection) -> None:
+def _work(job: Job, worker: WorkerConnection) -> list[WorkerConnection]:
+    """Returns the connections of the trials that end with the process."""
     sys.stdout, sys.stderr = _unbuffered(1), _unbuffered(2)
     faulthandler.enable()  # so that a segfault leaves its Python stack in the log
     log = os.dup(2)  # the user's code may close the original
     faulthandler.register(STACK_SIGNAL, log)
+    if job.task and job.task.group_plan:
+        from sweepd_workers.runtime.group import FusedGroup
+
+        _set_threads(job)
+        connections = FusedGroup(job, worker, functools.partial(_attempt, log=2), _flush_files).run()
+    else:
+        connections = [worker]
+        _attempt(job, worker, lambda _: None, log)
+    _clean_up()
+    return connections
+
+
+def _attempt(job: Job, worker: WorkerConnection, attach: Callable[[WorkerContext], None], log: int) -> None:
     memory, started = MemoryLog(), threading.Event()
     try:
         if job.task is None:
@@ -110,7 +126,7 @@ def _work(job: Job, worker: WorkerConnection) -> None:
         elif job.task.assignment.command:
             worker.finish(_run_script(job, job.task, worker))
         else:
-            worker.finish(_train(job, job.task, worker, memory, started))
+            worker.finish(_train(job, job.task, worker, memory, started, attach))
     except BaseException as error:
         outcome = outcome_of_error(error, job.task, memory)
         outcome.at_setup = not started.is_set() or isinstance(error, ImportError | FileNotFoundError | PermissionError)
@@ -122,7 +138,6 @@ def _work(job: Job, worker: WorkerConnection) -> None:
             with contextlib.suppress(OSError):  # the outcome matters more
                 _unbuffered(log).write(user_code.traceback_of(error, job.task))
         worker.finish(outcome)
-    _clean_up()
 
 
 def _unbuffered(descriptor: int) -> io.TextIOWrapper:
@@ -149,16 +164,28 @@ def _run_script(job: Job, task: Task, worker: WorkerConnection) -> Outcome:
     return outcome
 
 
-def _train(job: Job, task: Task, worker: WorkerConnection, memory: MemoryLog, started: threading.Event) -> Outcome:
+def _set_threads(job: Job) -> None:
+    """The libraries read OMP_NUM_THREADS when they were imported, before the fork."""
     import torch
 
-    # The libraries read OMP_NUM_THREADS when they were imported, before the fork.
     torch.set_num_threads(job.threads)
     for pool in () if job.spawn else blas_pools():
         if pool.num_threads != job.threads:  # setting it starts the threads, which spin for a while
             pool.set_num_threads(job.threads)
+
+
+def _train(
+    job: Job,
+    task: Task,
+    worker: WorkerConnection,
+    memory: MemoryLog,
+    started: threading.Event,
+    attach: Callable[[WorkerContext], None],
+) -> Outcome:
+    _set_threads(job)
     if task.assignment.processes == 1:
         context, device, rank, size = WorkerContext(task, worker), job.device, 0, 1
+        attach(context)
     else:
         from sweepd_workers.runtime.ranks import RankContext, join_group
 
@@ -188,12 +215,16 @@ def _clean_up() -> None:
     for shut_down_pool in reversed(getattr(threading, "_threading_atexits", [])):
         shut_down_pool()  # or the exit handler of `multiprocessing` would wait for their idle workers
     atexit._run_exitfuncs()
+    _flush_files(closes=True)
+
+
+def _flush_files(*, closes: bool = False) -> None:
     files = [item for item in gc.get_objects() if issubclass(type(item), _io._IOBase)]  # the ABC is slow to ask
     # Wrappers first: text, then the likes of gzip, then the files beneath them.
     for file in sorted(files, key=lambda file: (not isinstance(file, io.TextIOBase), type(file).__module__ == "_io")):
         with contextlib.suppress(Exception):
             if file.writable() and not isinstance(file, io.RawIOBase):
-                file.close()
+                file.close() if closes else file.flush()
 
 
 def _is_last_of_its_tree() -> bool:

@@ -28,6 +28,7 @@ from sweepd_workers.script.arguments import lay_out_stand_in, wandb_environment
 
 _preloaded: set[str] = set()
 _files: dict[str, ModuleType] = {}
+IMPORTED = _preloaded, _files  # each trial of a fused group has its own
 
 
 @contextlib.contextmanager
@@ -64,11 +65,11 @@ def prepare(
     _watch_threads(trial)
     root = task.working_folder if assignment.code else started_in
     preload(assignment.preload, root)
-    if assignment.hook and rank == 0:
+    if assignment.hook and rank == 0 and context.group_size == 1:
         _monitor_loop(trial, assignment)
     seed_generators(assignment.seed)
     function = load_function(assignment.run or "", root)
-    _count_optimizer_steps(trial)
+    _count_optimizer_steps()
     if assignment.is_objective:
         from sweepd.trial.objective import run_objective
 
@@ -191,7 +192,8 @@ def _monitor_loop(trial: Trial, assignment: Assignment) -> None:
     trial._at_end.append(finish)
 
 
-def _count_optimizer_steps(trial: Trial) -> None:
+@functools.cache
+def _count_optimizer_steps() -> None:
     """Counts optimizer steps, so that a loop that dies before its first report still has a memory curve.
 
     A loop that leaves all reporting to another thread also stops here, once that thread has been stopped.
@@ -200,7 +202,7 @@ def _count_optimizer_steps(trial: Trial) -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     def count(*_: object) -> None:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and isinstance(trial := current.trial, Trial):
             trial._context.count_step("update")
             if trial._has_raised_stop and trial._context.length is None:  # `steps` and `fit` stop between steps
                 trial._obey_stop()

@@ -42,11 +42,25 @@ def suggest(sweep: SweepView, count: int = 1) -> list[Params]:
     ]  # the others need something to vary
     if sweep.spec.objective:
         return _proposals(sweep, sampler, count)
+    if sweep.fixed:
+        return _for_group(sweep, sampler, count)
     return (
         first_new(sweep, _first_points(sweep))
         or sampler.sample(sweep, count)
         or first_new(sweep, () if is_confined else space.survey(sweep.seed(REDRAWS)))
     )
+
+
+def _for_group(sweep: SweepView, sampler: Sampler, count: int) -> list[Params]:
+    """Samplers that do not look at `sweep.fixed` have its values laid over their suggestions."""
+    space = sweep.spec.space
+    if first := first_new(sweep, _first_points(sweep)):
+        return first
+    found = sampler.sample(sweep, count)
+    laid_over = (
+        it if sweep.fits_group(it) else space.at([0.5] * len(space.axes), it | {**sweep.fixed}) for it in found
+    )
+    return [each for each in laid_over if sweep.is_new(each)]
 
 
 def _proposals(sweep: SweepView, sampler: Sampler, count: int) -> list[Params]:

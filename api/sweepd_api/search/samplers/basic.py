@@ -20,7 +20,8 @@ class GridSearch:
     def sample(self, sweep: SweepView, count: int) -> list[Params]:
         space, first = sweep.spec.space, max(len(sweep.trials) - len(sweep.spec.start_with), 0)
         cells = space.cells or 0
-        return first_new(sweep, (space.cell((first + skip) % cells) for skip in range(min(cells, MAX_SKIPPED_CELLS))))
+        ahead = (space.cell((first + skip) % cells) for skip in range(min(cells, MAX_SKIPPED_CELLS)))
+        return first_new(sweep, filter(sweep.fits_group, ahead))
 
 
 class SobolSearch:

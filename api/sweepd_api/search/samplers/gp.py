@@ -101,6 +101,8 @@ def _best_candidates(sweep: SweepView, cube: Cube, observed: Observations) -> It
     fitted = model.mean(residuals, features) + _prior_scores(features)
     centres = cube.positions([trials[index].params for index in np.argsort(fitted)[:LOCAL_CENTRES]])
     candidates = _fastest_splits(sweep, cube, cube.snapped(_candidates(centres, sweep.seed())))
+    if columns := [place for place, name in enumerate(sweep.spec.space.axes) if sweep.fixed.get(name) is not None]:
+        candidates[:, columns] = cube.positions([sweep.spec.space.filled(sweep.fixed)])[0, columns]
     at = cube.features(candidates)
     means, std, nearest = model.predict(np.column_stack([residuals, deaths]), at)
     acquisition = expected_improvement(fitted.min() - means[:, 0] - _prior_scores(at), STD_INFLATION * std)

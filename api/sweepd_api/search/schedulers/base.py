@@ -1,7 +1,7 @@
 """The scheduler's interface, and the rungs at which schedulers compare trials."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -92,6 +92,10 @@ class Scheduler:
     def next_action(self) -> Action | None:
         """None means to wait if trials are active, and otherwise that the search is over."""
         return Action("start", cost=self.cost_to_finish(None)) if self.can_start else self.last_resort()
+
+    def next_member(self, first: TrialRecord, fits: Callable[[TrialRecord], bool]) -> Action | None:
+        """What could train in a fused group with `first`. `fits` says whether a paused trial could."""
+        return self.next_action()
 
     def on_report(self, trial: TrialRecord, values: Sequence[float], *, can_pause: bool) -> Decision:
         """`trial` has just reached a rung, and is in the view as if paused there. `values` is its metric's curve."""

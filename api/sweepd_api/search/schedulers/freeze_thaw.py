@@ -8,7 +8,7 @@ Costs are in full trainings. Arrays follow the order of the sweep's trials.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -67,6 +67,15 @@ class FreezeThawScheduler(Scheduler):
         trial = self.trials.records[best]
         return Action("resume", trial.number, self.cost_to_finish(trial, self._reserves[best]))
 
+    def next_member(self, first: TrialRecord, fits: Callable[[TrialRecord], bool]) -> Action | None:
+        """A place in a group costs little, so any new trial or any paused one that is not hopeless is worth it."""
+        if not first.rungs:
+            return Action("start", cost=self.cost_to_finish(None, self._reserves[-1])) if self.can_start else None
+        for index in self._resumable:
+            if not self._is_hopeless[index] and fits(trial := self.trials.records[index]):
+                return Action("resume", trial.number, self.cost_to_finish(trial, self._reserves[index]))
+        return None
+
     def on_report(self, trial: TrialRecord, values: Sequence[float], *, can_pause: bool) -> Decision:
         own, best, timing = len(self.trials) - 1, self._best_paused, self.sweep.timing
         can_pause = can_pause and self._spare_seconds >= timing.pause + timing.resume * (own not in self._finalists)
@@ -111,13 +120,18 @@ class FreezeThawScheduler(Scheduler):
 
     @cached_property
     def _best_paused(self) -> int | None:
+        return next(self._resumable, None)
+
+    @property
+    def _resumable(self) -> Iterator[int]:
+        """The paused trials that could go on, by their worth."""
         if not (is_paused := self.trials.are("paused")).any():
-            return None
+            return iter(())
         can_resume = np.full(len(self.trials), self._spare_seconds >= self.sweep.timing.resume)
         can_resume[self._finalists] = True
         possible = np.flatnonzero(is_paused & can_resume & self._is_affordable)
         by_worth: list[int] = possible[np.argsort(-self._worth[possible], kind="stable")].tolist()
-        return next((index for index in by_worth if self.budget.can_finish(self.trials.records[index])), None)
+        return (index for index in by_worth if self.budget.can_finish(self.trials.records[index]))
 
     # What each trial is worth
 

@@ -7,7 +7,7 @@ compared. A configuration's first run is an ordinary trial, which the sweep's ow
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -76,6 +76,10 @@ def _death(runs: Mapping[int, TrialRecord]) -> str | None:
 
 
 class _Racing(Scheduler):
+    def next_member(self, first: TrialRecord, fits: Callable[[TrialRecord], bool]) -> Action | None:
+        action = self.next_action()
+        return action if action and action.kind == "repeat" else super().next_member(first, fits)
+
     def next_action(self) -> Action | None:
         """While the search goes on, only a new leader is repeated. After it, so is any that might still win."""
         race, searching = Race(self.spec, self.sweep.repeats), super().next_action()

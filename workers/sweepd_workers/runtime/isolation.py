@@ -1,0 +1,165 @@
+"""Keeps apart the trials that share a process. Each has its own folder, log, environment and copy of its modules.
+
+What cannot be copied, such as a `preload`, is watched instead: trials are not fused if their code changes it.
+"""
+
+import atexit
+import contextlib
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from sweepd import current
+from sweepd.training.fusion.fingerprint import Fingerprint, is_users_module
+from sweepd.training.fusion.tracing import CannotFuse
+from sweepd_workers.runtime import user_code
+
+_ONE_RUN_PER_PROCESS = ("wandb", "mlflow", "comet_ml", "clearml")
+
+
+def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+def _contents(container: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    def replace(items: Any) -> None:
+        container.clear()
+        (container.extend if isinstance(container, list) else container.update)(items)
+
+    return container.copy, replace
+
+
+def _working_folder() -> str | None:
+    with contextlib.suppress(FileNotFoundError):  # the trial has ended, and its folder is gone
+        return os.getcwd()  # noqa: PTH109
+    return None
+
+
+def _set_environment(wanted: dict[bytes, bytes]) -> None:
+    for name in os.environb.keys() - wanted.keys():
+        del os.environb[name]
+    os.environb.update(wanted.items() - _ENVIRONMENT.items())
+
+
+_ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # much quicker to copy
+
+# Each has a getter and a setter. The first few change the result of a step, so a stack's members must agree on them.
+_TORCH_SETTINGS = [
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_default_device, lambda device: torch.set_default_device(None if device.type == "cpu" else device)),
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.is_grad_enabled, torch.set_grad_enabled),
+    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    *(_attribute(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+]
+_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
+    *_TORCH_SETTINGS,
+    (_working_folder, os.chdir),
+    (_ENVIRONMENT.copy, _set_environment),
+    *(_attribute(sys, name) for name in ("stdout", "stderr", "argv")),
+    (lambda: [*sys.path], partial(setattr, sys, "path")),
+    (lambda: [*logging.root.handlers], partial(setattr, logging.root, "handlers")),
+    (lambda: logging.root.level, logging.root.setLevel),
+    _attribute(current, "trial"),
+    *map(_contents, user_code.IMPORTED),
+]
+
+
+class TrialState:
+    """One trial's part of the process."""
+
+    def __init__(self, log: int, settings: list[Any]) -> None:
+        self.log, self.settings = log, settings
+        self.modules: dict[str, Any] = {}
+        self.exit_handlers: list[Callable[[], object]] = []
+
+    @property
+    def torch_settings(self) -> list[Any]:
+        return self.settings[: len(_TORCH_SETTINGS)]
+
+
+class SharedProcess:
+    """Make it before any of the user's code has run, other than a `preload`."""
+
+    def __init__(self, source: str) -> None:
+        """`source` names the module of the training function, which is copied even if it is installed."""
+        self._package = None if source.endswith(".py") else source.partition(".")[0]
+        self._start = [get() for get, _ in _SETTINGS]
+        self._known_modules = set(sys.modules)
+        self._preloaded = [sys.modules[name] for name in self._known_modules if self._is_users(name)]
+        self._preloaded_state = self._fingerprint()
+        self._threads = threading.enumerate()
+        self._module_count = len(sys.modules)
+        self.first = self._active = TrialState(os.dup(1), self._start)
+        self._register = atexit.register
+        atexit.register = self._register_exit_handler
+
+    def new_state(self, log: int) -> TrialState:
+        return TrialState(log, self._start)
+
+    def enter(self, state: TrialState) -> None:
+        if state is self._active:
+            return
+        before = self.capture()
+        for name in before.modules:
+            sys.modules.pop(name, None)
+        sys.modules.update(state.modules)
+        self._active, self._module_count = state, len(sys.modules)
+        for (_, apply), old, new in zip(_SETTINGS, before.settings, state.settings, strict=True):
+            if old != new:
+                apply(new.copy() if type(new) is list else new)
+        os.dup2(state.log, 1)
+        os.dup2(state.log, 2)
+
+    def capture(self) -> TrialState:
+        """Brings the state of the trial that is running up to date."""
+        state = self._active
+        state.settings = [get() for get, _ in _SETTINGS]
+        if len(sys.modules) != self._module_count:
+            new = sys.modules.keys() - self._known_modules
+            state.modules |= {name: sys.modules[name] for name in new if self._is_users(name)}
+            self._known_modules |= new - state.modules.keys()
+            self._module_count = len(sys.modules)
+        return state
+
+    def check(self) -> None:
+        """Raises `CannotFuse` if a trial has done something that the others would see."""
+        threads = (each for each in threading.enumerate() if each not in self._threads)
+        hooks = (*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values())
+        obstacles = {
+            "it runs threads of its own": any(not type(each).__module__.startswith("tqdm") for each in threads),
+            "it has a hook on all optimizers": any(is_users_module(getattr(it, "__module__", "")) for it in hooks),
+            "it calls `fit` under `torch.autocast`": torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled(),
+            **{f"`{name}` has one run for each process": name in sys.modules for name in _ONE_RUN_PER_PROCESS},
+        }
+        if obstacle := next((why for why, is_met in obstacles.items() if is_met), None):
+            raise CannotFuse(obstacle)
+        self.check_preloaded()
+
+    def check_preloaded(self) -> None:
+        if not self._preloaded_state.is_whole:
+            raise CannotFuse("its `preload` holds too many objects to be watched")
+        if changed := self._fingerprint().change_from(self._preloaded_state):
+            raise CannotFuse(f"it changes `{changed}`, which is preloaded, and so would be shared")
+
+    def _is_users(self, name: str) -> bool:
+        return name not in ("__main__", "__mp_main__") and (is_users_module(name) or name.partition(".")[0] == self._package)
+
+    def _fingerprint(self) -> Fingerprint:
+        found = ((module.__name__, *item) for module in self._preloaded for item in vars(module).items())
+        return Fingerprint({f"{module}.{name}": it for module, name, it in found if not name.startswith("__")})
+
+    def _register_exit_handler(self, function: Callable[..., object], /, *arguments: Any, **options: Any) -> Any:
+        """The user's own handlers must run as their trial ends, before its files are stored."""
+        if not self._is_users(sys._getframe(1).f_globals.get("__name__", "")):
+            return self._register(function, *arguments, **options)
+        self._active.exit_handlers.append(partial(function, *arguments, **options))
+        return function
