@@ -50,6 +50,7 @@ class WeightsKeeper:
         beat: Callable[[], None] = lambda: None,
         owner: int | None = None,
     ) -> None:
+        self.group_size = 1  # fused trials share the time that saving may take
         self._folder = folder
         self._sign = 1 if goal == "minimize" else -1
         self._keeps_best = summary == "best"
@@ -114,7 +115,8 @@ class WeightsKeeper:
     def _can_afford(self, models: Sequence[Any]) -> bool:
         if self._cost is None:
             self._cost = size_of([model.state_dict() for model in models]) / GUESSED_BYTES_PER_SECOND
-        return self._spent + self._cost <= FREE_SECONDS + SAVING_SHARE * (time.monotonic() - self._began)
+        allowed = FREE_SECONDS + SAVING_SHARE * (time.monotonic() - self._began)
+        return self._spent + self._cost <= allowed / self.group_size
 
     def _save(self, value: float | None, when: str, models: Sequence[Any], checkpoint: Writer | None) -> None:
         if self._has_failed or not self._is_owner:

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 
 from support import ROOT
 from sweepd import Trial
+from sweepd.training.fusion.updates import RowUpdate
 from sweepd_workers.machine import devices
 from sweepd_workers.proof import trials
 from training import as_on_a_gpu
@@ -77,6 +78,10 @@ def generators_not_restored(trial):
 
 def never_suspended(trial):
     signal.raise_signal = lambda number: None
+
+
+def fused_steps_are_lost(trial):
+    RowUpdate.step_unless = lambda *_: None
 
 
 def neighbours_differ(trial):

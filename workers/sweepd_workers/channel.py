@@ -168,7 +168,7 @@ class LineSocket:
         self.closed = False
         self.descriptors: deque[int] = deque()  # that have come with the lines
         self._socket = connection
-        self._unfinished = b""
+        self._unfinished = self._held = b""
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
         self._sending = threading.RLock()  # a signal handler may report too
@@ -189,9 +189,14 @@ class LineSocket:
     def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
         self.send_line(message.model_dump_json().encode(), descriptors)
 
-    def send_report(self, report: Report) -> None:
-        """Sends `FromTrial(report=report)` without building that message, which saves the training's time."""
-        self.send_line(b'{"report":%b}' % report.__pydantic_serializer__.to_json(report))
+    def send_report(self, report: Report, *, can_wait: bool = False) -> None:
+        """Sends `FromTrial(report=report)` without building that message. If it can wait, it goes with the next one."""
+        line = b'{"report":%b}' % report.__pydantic_serializer__.to_json(report)
+        if not can_wait:
+            self.send_line(line)
+            return
+        with self._sending:
+            self._held += line + b"\n"
 
     def send_line(self, line: bytes, descriptors: Sequence[int] = ()) -> None:
         if os.getpid() != self._owner:
@@ -200,7 +205,8 @@ class LineSocket:
             with self._sending:
                 if descriptors:
                     socket.send_fds(self._socket, [b" "], descriptors)
-                self._socket.sendall(line + b"\n")
+                held, self._held = self._held, b""
+                self._socket.sendall(held + line + b"\n")
         except OSError:  # the other end is gone, which its supervisor sees
             pass
 

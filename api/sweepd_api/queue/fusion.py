@@ -48,7 +48,9 @@ class Group:
         return all(values.get(name) == own.get(name) for name in self.joining.same)
 
     def admits(self, tx: Transaction, trial: TrialRow) -> bool:
-        """Members must start from the same step."""
+        """Members must start from the same step. One that the group has turned away is not offered again."""
+        if any(each.joined == self.attempt.id for each in tx.attempts.of(trial.id)):
+            return False
         checkpoint = tx.outputs.newest_checkpoint(trial.id)
         is_free = not trial.runs_alone and (trial.max_group or MAX_GROUP) >= self.joining.size
         is_level = (checkpoint and checkpoint.step) == self.attempt.resumed_from

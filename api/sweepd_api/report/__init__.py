@@ -40,7 +40,7 @@ def report(store: Store, sweep_id: str) -> SweepReport:
         ("confirmation", "On fresh seeds", on_seeds),
         ("importance", "What mattered", on_importance),
         ("deaths", "Where trials die", died.remarks),
-        ("advice", "What to try next", on_edges + died.advice + on_clipping + on_split),
+        ("advice", "What to try next", on_edges + died.advice + on_clipping + on_split + advice.fusing(evidence)),
         ("compute", "Compute", on_compute),
     ]
     return SweepReport(

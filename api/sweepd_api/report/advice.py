@@ -31,6 +31,7 @@ MIN_EXTRA_TRIALS = 10
 MIN_GRAD_NORMS = 8
 CLIP_HEADROOM = 2  # since the reported norms are means over several optimizer steps
 MIN_SPEEDUP = 1.15
+MAX_FUSABLE_STEP, MIN_FUSABLE_WORK = 0.005, 30  # seconds
 
 End = Literal["min", "max"]
 Change = dict[str, Any]  # the keys of one hyperparameter's definition that an edit would set
@@ -91,6 +92,30 @@ def clip_norm(evidence: Evidence, importances: Sequence[Importance]) -> tuple[fl
     if isinstance(own := evidence.info.best.params.get("clip_norm"), int | float) and own < median:
         text += f" Its own, {brief(own)}, clips most steps and so shortens them: if you raise it, tune `lr` again."
     return advised, [Remark(text=text)]
+
+
+def fusing(evidence: Evidence) -> list[Remark]:
+    """Suggests `fuse` where a step of `fit` is so short that it must be mostly overhead."""
+    spec, best = evidence.spec, evidence.info.best
+    if spec.fuse or not (best and "epoch_loss" in best.metrics and evidence.grad_norms):
+        return []
+    trial = next((each for each in evidence.trials if each.number == best.number), None)
+    seconds = trial.seconds / max(evidence.grad_norms[-1].step, 1) if trial else math.inf
+    if (
+        seconds > MAX_FUSABLE_STEP
+        or evidence.timing.worked < MIN_FUSABLE_WORK
+        or len(evidence.trials) < MIN_EXTRA_TRIALS
+    ):
+        return []
+    try:
+        edited(spec, {"fuse": "auto"})
+    except SpecError:
+        return []
+    text = (
+        f"An optimizer step took only {seconds * 1e3:.2g} ms, so these trials may train several times faster as one "
+        "stacked model. Add this to the sweep file, and the worker will measure whether they do:"
+    )
+    return [Remark(text=text, paste="fuse: auto")]
 
 
 def fastest_split(evidence: Evidence) -> tuple[Split | None, list[Remark]]:

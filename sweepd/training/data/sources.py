@@ -127,7 +127,11 @@ class _IndexedBatch(LazyBatch):
         return self._source.from_workers(self._epoch, self._place, limits) or self.load(limits)
 
     def identity(self) -> object:
-        return self.seed, repr(self._indices) if self.loading_draws else self._indices.numpy().tobytes()
+        source = self._source
+        if self.loading_draws or not source.batch_size:
+            return self.seed, repr(as_list(self._indices))
+        # The order is `fit`'s own, so these decide the indices, and are quicker to compare.
+        return self._epoch.seed, self._epoch.number, self._place, self.size, source.batch_size, source.is_shuffled
 
 
 class SampleStream(DataSource):

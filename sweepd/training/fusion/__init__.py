@@ -9,6 +9,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -19,7 +20,7 @@ from sweepd.training.data.batch import LazyBatch, Step
 from sweepd.training.data.structure import tensors
 from sweepd.training.devices import Scalar, pending_error
 from sweepd.training.fusion.member import Member, signature
-from sweepd.training.fusion.sizing import explaining_errors
+from sweepd.training.fusion.sizing import NoRoom, explaining_errors
 from sweepd.training.fusion.stack import Batches, Gradients, Stack
 from sweepd.training.fusion.tracing import CannotFuse, Trace, trace
 from sweepd.training.randomness import Use, derive
@@ -82,10 +83,13 @@ class FusedLoop:
             if member.last.validates and member in going_on:
                 member.run(self._validate_own, member, place, scores and scores[place])
         # All save at the same steps, so that they could go on together.
-        saves = [each.run(lambda it: it.trainer.context.should_save(at_rung=False), each) for each in members]
+        saves = [not each.is_done and each.trainer.context.should_save(at_rung=False) for each in members]
         is_pause = any(each.last.at_rung for each in members)
         for member, wants_to in zip(members, saves, strict=True):
-            member.run(_save, member, wants_to or (any(saves) and not is_pause))
+            context, step = member.trainer.context, member.last
+            if step.is_last or wants_to or (any(saves) and not is_pause):
+                member.run(context.save_last if step.is_last else context.save, step.number)
+            member.is_done |= step.is_last or bool(context.stopped())
 
     def _fused_steps(self, plans: Sequence[list[Step]]) -> list[Results]:
         """Takes the steps, up to any that cannot be fused."""
@@ -248,18 +252,20 @@ class FusedLoop:
         try:
             with explaining_errors():
                 self.members[0].enter()
-                self._stack.check_control_flow(batches)
+                allows_any_layout = self._stack.check_control_flow(batches)
                 for member, data in zip(self.members, own, strict=True):
                     member.enter()
                     traces.append(trace(member.trainer, data, batches.samples))
             if any(each.operations != traces[0].operations for each in traces):
                 return CannotFuse(_DRIFTED)
         except CannotFuse as obstacle:
+            if isinstance(obstacle, NoRoom) and torch.is_grad_enabled():
+                raise GroupFailure("the group ran out of memory", is_out_of_memory=True) from None
             return obstacle
         finally:
             if torch.is_grad_enabled():
                 self._check_unchanged(self.members[:1])
-        return traces[0]
+        return replace(traces[0], allows_any_layout=allows_any_layout)
 
     def _check_unchanged(self, members: Sequence[Member]) -> None:
         try:
@@ -307,12 +313,3 @@ def _log(member: Member, plan: Sequence[Step], results: Results) -> None:
         if context.stopped():
             return
         trainer.train_step(member.last)
-
-
-def _save(member: Member, is_due: bool) -> None:
-    context, step = member.trainer.context, member.last
-    if step.is_last:
-        context.save_last(step.number)
-    elif is_due:
-        context.save(step.number)
-    member.is_done = step.is_last or bool(context.stopped())

@@ -33,6 +33,7 @@ class Member:
         self.is_done = False  # its training has ended, been stopped, or raised `error`
         self.error: BaseException | None = None
         self.step_seconds = math.inf  # alone
+        self.draws_as_alone = True  # in a stack
         self.may_fuse_validation = False  # the last one changed nothing
         self._sources = trainer.source, trainer.validator.source
         self._changed: str | None = None  # in its first steps

@@ -33,6 +33,10 @@ COPIES_OF_WEIGHTS = 6  # the stack's weights, gradients and moments, twice while
 TIMED_STEPS = 3
 
 
+class NoRoom(CannotFuse):
+    pass
+
+
 @contextlib.contextmanager
 def explaining_errors() -> Iterator[None]:
     """The same code has just run alone, so an error here is one of `vmap`. It may also be a lack of memory."""
@@ -42,7 +46,7 @@ def explaining_errors() -> Iterator[None]:
         raise
     except Exception as error:
         if shortage_in(error):
-            raise CannotFuse("several copies of it do not fit in memory") from None
+            raise NoRoom("several copies of it do not fit in memory") from None
         text = str(error).partition("\n")[0].partition(" We don't support")[0].rstrip(".")
         is_read = any(sign in text for sign in (".item()", "data-dependent", "dynamic shape", "doesn't have storage"))
         finding = (
@@ -53,15 +57,21 @@ def explaining_errors() -> Iterator[None]:
         raise CannotFuse(f"{finding} `torch.vmap` cannot run ({shortened(text, 200)})") from None
 
 
-def check_control_flow(member: Member) -> None:
-    """Comes before any other extra call of the loss, since code that reads its values may also record them."""
+def examine(member: Member) -> dict[str, object]:
+    """Checks a group's first member, and returns its `describe`."""
+    # This comes before any other extra call of the loss, since code that reads its values may also record them.
     stack = Stack([member.trainer] * 2, [True] * len(trainable(member.trainer.model)))
-    stack.check_control_flow(_batches(member, Trace())._replace(seeds=None))
+    allows_any_layout = stack.check_control_flow(_batches(member, Trace()))
+    description = member.describe()
+    member.trace.allows_any_layout = allows_any_layout
+    _check_results(member)
+    return description
 
 
-def check_results(member: Member) -> None:
+def _check_results(member: Member) -> None:
     """Compares a stack with the trial alone. On a GPU, `vmap` may draw other random numbers, so those are left out."""
-    if not _agrees(member):
+    member.draws_as_alone = _agrees(member)
+    if not member.draws_as_alone:
         with in_eval_mode(member.trainer.model), torch.enable_grad():
             if not ((member.trace.draws or member.trace.dropout_inputs) and _agrees(member)):
                 raise CannotFuse("`torch.vmap` gave another loss, gradient or buffer than the trial alone")

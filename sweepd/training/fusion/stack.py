@@ -11,9 +11,11 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sweepd.training.data.structure import mapped
 from sweepd.training.devices import Scalar, is_one, non_finite, reading_waits
+from sweepd.training.fusion.layouts import SamplesInnermost
 from sweepd.training.fusion.tracing import (
     CannotFuse,
     Scores,
@@ -141,21 +143,32 @@ class Stack:
         def dropout(generator: torch.Tensor, place: int, values: torch.Tensor) -> torch.Tensor:
             ones = next(inputs)
             if not self._generators:
-                return values * torch.dropout(ones, self._rates[0][place], True)
+                return values * _mask(ones, self._rates[0][place], None)
             masks = torch.stack([_mask(ones, rates[place], each) for each, rates in self._generators])
             return values * masks.index_select(0, generator)[0]
 
         return self._call(batches, dropout, "same")
 
-    def check_control_flow(self, batches: Batches) -> None:
-        """Raises if the code reads any value that could differ between members or steps, as `.item()` does."""
+    def check_control_flow(self, batches: Batches) -> bool:
+        """Raises if the code reads any value that could differ between members or steps, as `.item()` does.
+
+        Returns a trace's `allows_any_layout`.
+        """
         size = len(self._trainers)
-        tensors = [torch.stack([each] * size) if batches.is_shared else each.clone() for each in batches.tensors]
-        self._save_buffers()
-        try:
-            self._call(batches._replace(tensors=tensors, is_shared=False), lambda *given: given[-1], "different")
-        finally:
-            self.restore_buffers()
+
+        def run(trace: Trace) -> bool:
+            tensors = [torch.stack([each] * size) if batches.is_shared else each.clone() for each in batches.tensors]
+            self._save_buffers()
+            try:
+                own = batches._replace(tensors=tensors, is_shared=False, trace=trace)
+                self._call(own, lambda *given: given[-1], "different")
+            finally:
+                self.restore_buffers()
+            return trace.allows_any_layout
+
+        with contextlib.suppress(RuntimeError):
+            return run(Trace(allows_any_layout=True))
+        return run(Trace())
 
     def backward(self, micro_batches: Iterator[Batches]) -> Gradients:
         """Accumulates the gradient of each member's weighted mean loss, as `Updater` does for one."""
@@ -270,14 +283,16 @@ class Stack:
     def _call(self, batches: Batches, dropout: Any, randomness: str) -> Scores:
         numbers: dict[tuple[str, int], float] = {}  # `vmap` passes on only tensors
         names: list[tuple[str, int]] = []
-        count = len(self._inputs)
+        count, trace = len(self._inputs), batches.trace
+        is_plain = self._device.type == "cpu" and not (trace.draws or self._first.loss_fn.precision.is_half)
+        layout = SamplesInnermost() if is_plain and trace.allows_any_layout else contextlib.nullcontext()
 
         def run(generator: torch.Tensor, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
             leaves = iter(batches.tensors if batches.is_shared else inputs[count:])
             batch = mapped(batches.example, lambda leaf: None if leaf is None else next(leaves))
             for table, name, place in self._slots:
                 table[name] = inputs[place]
-            with replacing_dropout(self._dropouts, lambda *given: dropout(generator, *given)):
+            with replacing_dropout(self._dropouts, lambda *given: dropout(generator, *given)), layout:
                 scores = score(self._first, batch, batches.samples)
             values = {(name, part): it for name, pair in scores.items() for part, it in enumerate(pair)}
             numbers.update({key: float(it) for key, it in values.items() if not isinstance(it, torch.Tensor)})
@@ -285,7 +300,7 @@ class Stack:
             return tuple(values[key].reshape(()) if values[key].ndim else values[key] for key in names)
 
         try:
-            with without_fast_path(), warnings.catch_warnings():
+            with without_fast_path(), self._attention(), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")  # which is measured
                 given = () if batches.is_shared else batches.tensors
                 rows = torch.vmap(run, randomness=randomness)(self._generator_of, *self._inputs, *given)
@@ -294,6 +309,10 @@ class Stack:
                 table[name] = self._owned[0][place]
         found = {**numbers, **dict(zip(names, rows, strict=True))}
         return {name: (found[name, 0], found[name, 1]) for name, _ in [*names, *numbers]}
+
+    def _attention(self) -> contextlib.AbstractContextManager[Any]:
+        """`vmap` could run the CPU's fused attention only in a loop."""
+        return sdpa_kernel(SDPBackend.MATH) if self._device.type == "cpu" else contextlib.nullcontext()
 
     def _reseed(self, seeds: Sequence[int], *, draws: bool) -> None:
         """Members with the same seed and rates share their dropout masks, as they would alone."""
@@ -311,8 +330,8 @@ class Stack:
             self._generator_of.copy_(torch.tensor(places, device="cpu")[:, None])
 
 
-def _mask(ones: torch.Tensor, rate: float, generator: torch.Generator) -> torch.Tensor:
-    """Draws what `torch.dropout` draws on the CPU."""
+def _mask(ones: torch.Tensor, rate: float, generator: torch.Generator | None) -> torch.Tensor:
+    """Draws what `torch.dropout` draws on the CPU, in the same memory order."""
     if not 0 < rate < 1:
         return ones * (1 - rate)
     return torch.empty_like(ones).bernoulli_(1 - rate, generator=generator).div_(1 - rate)

@@ -37,6 +37,7 @@ class Trace:
     draws: bool = False  # random numbers, beside those of `nn.Dropout`
     reached: list[bool] = field(default_factory=list)  # whether each trainable parameter gets a gradient
     bytes: int = 0  # of all results together
+    allows_any_layout: bool = False  # of a linear layer's output, which `Tensor.view` may not
 
 
 def trace(trainer: Trainer, batch: Any, samples: int) -> Trace:

@@ -54,8 +54,8 @@ def test_a_machine_with_no_gpu_passes_what_it_can_and_is_not_called_proved(machi
     done = machine.run("doctor", "--prove", tmp_path / "proof.json", env=env | {"TMPDIR": str(scratch)}, status=3)
     proof = json.loads((tmp_path / "proof.json").read_text())
     assert {each["check"]: each["verdict"] for each in proof["checks"]} == {
-        **dict.fromkeys(["fit", "oom", "fp16", "bf16", "resume", "slots"], "passed"),
-        **dict.fromkeys(["context", "assert", "waits"], "skipped"),
+        **dict.fromkeys(["fit", "oom", "fp16", "bf16", "resume", "fuse", "slots"], "passed"),
+        **dict.fromkeys(["context", "assert", "waits", "graphs"], "skipped"),
     }
     assert (proof["verdict"], proof["gpu"], "no GPU was proved" in done.stderr) == ("no_gpu", None, True)
     assert f"torch   {proof['versions']['torch']}," in done.stdout
@@ -84,11 +84,12 @@ def test_a_machine_with_no_gpu_passes_what_it_can_and_is_not_called_proved(machi
         ("waits", "warns_as_cuda_does", CARD, "passed", "at most 5 times"),
         ("waits", "reads_now_and_then", CARD, "failed", "waited for the GPU 7 times"),
         ("waits", "nothing", CARD, "failed", "none can be counted"),
+        ("fuse", "fused_steps_are_lost", None, "failed", "differs from the same trial alone"),
         ("slots", "neighbours_differ", None, "failed", "side by side differ"),
     ],
 )
 def test_each_check_tells_a_fault_from_health(runner, monkeypatch, name, fault, gpu, verdict, words):
-    if name != "slots":
+    if name not in ("fuse", "slots"):
         monkeypatch.setattr(runner, "close", lambda: None)  # one service does for these, which saves a minute
     result = runner.run(with_fault(name, fault, gpu))
     assert (result.verdict, bool(re.search(words, result.detail))) == (verdict, True), result

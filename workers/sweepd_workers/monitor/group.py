@@ -15,6 +15,7 @@ from sweepd.protocol import Assignment, Outcome
 from sweepd.protocol.workers import Fusion, Joining
 from sweepd.spec.model import MAX_GROUP
 from sweepd.spec.values import identity
+from sweepd.text import shortened
 from sweepd_workers.channel import GroupNews, GroupPlan, LineSocket, Requeue, Task, ToTrial
 from sweepd_workers.monitor.host_memory import memory_pools
 from sweepd_workers.monitor.launcher import RunningTrial
@@ -184,7 +185,10 @@ class Group:
         if ending.state == "oom":
             self._limit(smaller, "two of them ran out of memory")
         if is_own and ending.state != "oom":
-            return Requeue(why=f"It ended as {ending.state} in a fused group, and will run alone", max_group=1)
+            reason = shortened(ending.reason or "", 200).rstrip(".")
+            return Requeue(
+                why=f"It ended as {ending.state} in a fused group ({reason}), and will run alone", max_group=1
+            )
         fault = {"oom": "ran out of memory", "hung": "made no progress"}.get(ending.state, "died")
         return Requeue(why=f"The process of its fused group of {self.most_members} {fault}", max_group=smaller)
 
@@ -253,10 +257,14 @@ class Member:
         return max(len(self.group.members), 1)
 
     @property
+    def is_eldest(self) -> bool:
+        return self.group.members[:1] == [self]
+
+    @property
     def exit_code(self) -> int | None:
         return self._process.exit_code
 
     @property
     def supervisor(self) -> int | None:
         """Only the eldest member is told, so that the process's memory is watched once."""
-        return self._process.supervisor if self.group.members[:1] == [self] else None
+        return self._process.supervisor if self.is_eldest else None

@@ -40,7 +40,7 @@ class RunningTrial:
     The supervisor sends the trial's process id and then its exit code, and kills it when the lifeline is closed.
     """
 
-    trials = 1  # in the process
+    trials, is_eldest = 1, True  # as for a member of a fused group
 
     def __init__(self, lifeline: socket.socket, channel: LineSocket, log: int, job_file: IO[bytes]) -> None:
         self.lifeline = lifeline

@@ -79,7 +79,7 @@ class TrialMonitor:
         process = self._process
         while True:
             sources: list[Any] = [process.lifeline, process.log, *([] if process.channel.closed else [process.channel])]
-            ready = select.select(sources, [], [], POLL_SECONDS)[0]
+            ready = select.select(sources, [], [], POLL_SECONDS * (1 if process.is_eldest else process.trials**0.5))[0]
             if self._read_output():
                 self._stalls.record_progress()
             self._read_messages()

@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from sweepd.client.results import TrialResult
+from sweepd.text import listed
 from sweepd_workers.machine.devices import Gpu, is_exclusive
 
 TOLERANCE = 1e-6  # relative. The models are in float64, but a kernel may take its scalars in float32
 MIN_ACCURACY = 0.9  # a guess, like the next
 ACCURACY_TOLERANCE = 0.05
+RATES = [0.001 * number for number in range(1, 9)]
 
 
 class Failed(Exception):
@@ -40,7 +42,6 @@ class CheckContext:
 class Check:
     name: str
     run: Callable[[CheckContext], str]
-    slots: int = 1
     seconds: float = 120
 
 
@@ -149,10 +150,38 @@ def _host_syncs(context: CheckContext) -> str:
 def _slots(context: CheckContext) -> str:
     if context.gpu and is_exclusive(context.gpu):
         raise Skipped("The card's compute mode admits one process at a time.")
-    first, second = _completed(context.sweep("train_side_by_side", slot=[1, 2], folder=[str(context.folder)]))
+    first, second = _completed(context.sweep("train_side_by_side", slots=2, slot=[1, 2], folder=[str(context.folder)]))
     error = context.measurements["error"] = _difference(first, second)
     _require(error <= TOLERANCE, f"Two equal trials that ran side by side differ by {error:.1e}.")
     return "Two trials train side by side, to the same weights."
+
+
+def _fuse(context: CheckContext) -> str:
+    """Also times the three ways to share a device. None has to be the fastest."""
+    ways: dict[str, dict[str, int]] = {"singly": {}, "fused": {"fuse": len(RATES)}}
+    ways |= {} if context.gpu and is_exclusive(context.gpu) else {"in two slots": {"slots": 2}}
+    results = {way: _completed(context.sweep("train_small", **keys, lr=RATES)) for way, keys in ways.items()}
+    for trial in results["fused"]:
+        why = next((note.message for note in trial.notes if note.kind == "not_fused"), "")
+        _require("leaves its fused group" in trial.log() and not why, f"Trial {trial.number} was not fused. {why}")
+    by_rate = {trial.params["lr"]: trial for trial in results["singly"]}
+    error = context.measurements["error"] = max(_difference(it, by_rate[it.params["lr"]]) for it in results["fused"])
+    _require(error <= TOLERANCE, f"A fused trial differs from the same trial alone by {error:.1e}.")
+    seconds = context.measurements["seconds"] = {way: _seconds(trials) for way, trials in results.items()}
+    times = listed(f"{each:.1f} s {way}" for way, each in seconds.items())
+    return f"Fused trials end as they do alone. {len(RATES)} small ones take {times}."
+
+
+def _cuda_graphs(context: CheckContext) -> str:
+    (trial,) = _completed(context.sweep("replay_a_graph", size=[len(RATES)]))
+    if not context.gpu:
+        raise Skipped("The CPU has no CUDA graphs.")
+    context.measurements |= {name: trial.metrics[name] for name in ("eager_ms", "graph_ms", "gradient_error")}
+    error, eager, graph = (trial.metrics[name] for name in ("gradient_error", "eager_ms", "graph_ms"))
+    _require(error <= TOLERANCE, f"The gradients from a CUDA graph differ by {error:.1e}.")
+    return (
+        f"A stacked model's passes take {eager:.2f} ms, and {graph:.2f} ms as a CUDA graph, which `fuse` does not use."
+    )
 
 
 CHECKS = (
@@ -164,7 +193,9 @@ CHECKS = (
     Check("bf16", partial(_precision, "bf16")),
     Check("resume", _resume),
     Check("waits", _host_syncs),
-    Check("slots", _slots, slots=2),
+    Check("graphs", _cuda_graphs),
+    Check("fuse", _fuse),
+    Check("slots", _slots),
 )
 
 
@@ -181,6 +212,11 @@ def _completed(trials: Sequence[TrialResult]) -> Sequence[TrialResult]:
 
 def _ending(trial: TrialResult) -> str:
     return f"Trial {trial.number} ended as `{trial.state}`{f': {trial.reason}' if trial.reason else '.'}"
+
+
+def _seconds(trials: Sequence[TrialResult]) -> float:
+    ends = (trial.ended_at for trial in trials if trial.ended_at)
+    return (max(ends) - min(trial.started_at for trial in trials)).total_seconds()
 
 
 def _difference(found: TrialResult, expected: TrialResult) -> float:

@@ -205,9 +205,9 @@ class Runner:
         started, seen = time.monotonic(), list[TrialResult]()
         deadline = started + check.seconds
 
-        def sweep(function: str, **grid: list[Any]) -> list[TrialResult]:
+        def sweep(function: str, fuse: int = False, slots: int = 1, **grid: list[Any]) -> list[TrialResult]:
             document = {"name": check.name, "run": f"{TRIALS}:{function}", "parameters": grid, **COMMON_KEYS}
-            return self._service_with(check.slots, deadline).run(document, deadline, seen)
+            return self._service_with(slots, deadline).run(document | {"fuse": fuse}, deadline, seen)
 
         with tempfile.TemporaryDirectory(prefix="sweepd-proof-", ignore_cleanup_errors=True) as folder:
             context = CheckContext(self._gpu, Path(folder), sweep)

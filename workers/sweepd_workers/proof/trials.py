@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -215,6 +215,43 @@ def train_side_by_side(trial: Trial) -> float:
     trial.fit(model, _regression(256), _weighted_error, batch_size=8)
     meet("trained")
     return _checksum(model.parameters())
+
+
+def train_small(trial: Trial) -> float:
+    model, data = _regressor(16, nn.BatchNorm1d(16)), _regression(512)
+    options = {"batch_size": 16, "accumulation_steps": 2, "clip_norm": 1.0, "optimizer": "adamw", "weight_decay": 0.1}
+    trial.fit(model, data, _weighted_error, val_data=_regression(32), epochs=12, **options)
+    return _checksum(model.state_dict().values())
+
+
+def replay_a_graph(trial: Trial) -> float:
+    """Times the forward and backward passes of a stack of models, as they are and as a CUDA graph."""
+    models = [_regressor(16).to(trial.device) for _ in range(trial.params["size"])]
+    weights, x = torch.func.stack_module_state(models)[0], _regression(32)[0].to(trial.device)
+
+    def passes() -> Iterable[Tensor]:
+        losses = torch.vmap(lambda own: torch.func.functional_call(models[0], own, x).square().mean())(weights)
+        return torch.autograd.grad(losses.sum(), [*weights.values()])
+
+    def milliseconds(work: Callable[[], object]) -> float:
+        began = time.perf_counter()
+        for _ in range(100):
+            work()
+        x.sum().item()  # which waits for the GPU
+        return 10 * (time.perf_counter() - began)
+
+    if trial.device.type != "cuda":
+        return milliseconds(passes)
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):  # a capture must follow a warm-up on another stream than the default one
+        milliseconds(passes)
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        captured = passes()
+    times = {"graph_ms": milliseconds(graph.replay), "eager_ms": milliseconds(passes)}
+    trial.report(times, gradient_error=_relative_error(captured, passes()))
+    return 0
 
 
 @contextlib.contextmanager

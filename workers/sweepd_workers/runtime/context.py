@@ -154,7 +154,10 @@ class WorkerContext(SweepContext):
         return self.fuse is not None and not self.in_child_process and self.fuse(trainer, steps)
 
     def send(self, report: Report, *, verdict_due: bool) -> None:
-        (self.worker.ask if verdict_due else self.worker.lines.send_report)(report)
+        if verdict_due:
+            self.worker.ask(report)
+        else:  # each message wakes a thread of the worker, which adds up in a fused group
+            self.worker.lines.send_report(report, can_wait=self.group_size > 1)
 
     def annotate(self, findings: Findings) -> None:
         self.worker.lines.send(FromTrial(findings=findings))
@@ -199,6 +202,8 @@ class WorkerContext(SweepContext):
         if worker.saving_refused:
             self.disable_checkpoints(worker.saving_refused)
             return False
+        if worker.must_suspend:
+            self._suspend_peers()
         self._is_save_optional = not (at_rung or worker.must_suspend or worker.must_pause)
         return not self._is_save_optional or time.monotonic() - self._last_save >= self._save_interval()
 
@@ -298,12 +303,16 @@ class WorkerContext(SweepContext):
             self.worker.can_save = can_save
             self.worker.lines.send(FromTrial(can_save=can_save))
 
+    def _suspend_peers(self) -> None:
+        """The members of a fused group all stop at one step, so that they can go on together."""
+        for each in self.peers:
+            each.worker.must_suspend = True
+
     def _suspend_on_sigterm(self) -> None:
         """Makes SIGTERM save and requeue the trial, because Slurm and systemd signal it as well as its worker."""
 
         def suspend(*_: object) -> None:
-            for each in self.peers:
-                each.worker.must_suspend = True
+            self._suspend_peers()
 
         def undo() -> None:
             if signal.getsignal(signal.SIGTERM) is suspend:

@@ -6,6 +6,7 @@ on to its end. So only one trial's code runs at a time, and always in the main t
 """
 
 import contextlib
+import ctypes
 import os
 import select
 import socket
@@ -18,6 +19,7 @@ from typing import Any
 
 import greenlet  # type: ignore[import-untyped]
 import psutil
+import torch
 
 from sweepd.spec.model import MAX_GROUP
 from sweepd.text import counted, listed
@@ -30,6 +32,8 @@ from sweepd_workers.runtime.context import WorkerConnection, WorkerContext
 from sweepd_workers.runtime.isolation import SharedProcess, TrialState
 
 Attempt = Callable[[Job, WorkerConnection, Callable[[WorkerContext], None]], None]
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 @dataclass(eq=False)
@@ -79,7 +83,8 @@ class FusedGroup:
 
     def _resume(self, trial: _Trial) -> None:
         self._process.enter(trial.state)
-        trial.function.switch()
+        with torch.enable_grad():  # whatever the trial leaves it as
+            trial.function.switch()
         if trial.function.dead:
             for handler in reversed(trial.state.exit_handlers):
                 try:
@@ -114,24 +119,21 @@ class FusedGroup:
         self._process.check()
         member.check()
         with sizing.explaining_errors():
-            if trial is self._first:
-                sizing.check_control_flow(member)
-            trial.description = self._describe(member)
+            trial.description = self._describe(member, sizing.examine if trial is self._first else Member.describe)
             if trial is not self._first:
                 expected = self._first.description or {}
                 if part := next((name for name, it in trial.description.items() if it != expected[name]), None):
                     raise CannotFuse(f"its {part} is not that of trial {self._first.number}")
                 return
-            sizing.check_results(member)
             size = min(plan.most, sizing.most_that_fit(member, plan.free_memory, setup_bytes))
             if size == 1:
                 raise CannotFuse("two copies of it might not fit in memory")
             size = sizing.fastest_size(member, size) if plan.measures else size
         trial.worker.lines.send(FromTrial(group=GroupNews(size=size)))
 
-    def _describe(self, member: Member) -> dict[str, object]:
+    def _describe(self, member: Member, describe: Callable[[Member], dict[str, object]]) -> dict[str, object]:
         member.enter()
-        return {"setup of PyTorch": self._process.capture().torch_settings, **member.describe()}
+        return {"setup of PyTorch": self._process.capture().torch_settings, **describe(member)}
 
     def _decline(self, trial: _Trial, context: WorkerContext, why: str) -> bool:
         """The first trial trains on alone. Any other is requeued, or it would keep the group waiting."""
@@ -163,15 +165,18 @@ class FusedGroup:
         worker.lines.send(FromTrial(group=news))
         self._process.check_preloaded()
         with sizing.explaining_errors():
-            if self._describe(first.member) != first.description:
+            if self._describe(first.member, Member.describe) != first.description:
                 raise CannotFuse("another trial's code has changed what its loss computes")
         self._count_trials()
         for trial in self._waiting if numbers[1:] else ():
             others = listed(str(each) for each in numbers if each != trial.number)
             self._say(trial, f"It trains in a fused group of {len(numbers)}, with {others}.")
+            if not first.member.draws_as_alone:
+                self._say(trial, "Its random numbers, such as for dropout, are not those that it would draw alone.")
 
     def _train(self) -> None:
         trials = {each.member: each for each in self._waiting if each.member}
+        _keep_freed_memory()
         loop = FusedLoop([*trials], watches_speed=self._plan.watches_speed)
         for members in loop.run():
             # Those that were stopped go first, since the worker gives them only so long.
@@ -207,6 +212,8 @@ class FusedGroup:
         waiting = [each.member.trainer.context for each in self._waiting if each.member]
         for context in self._contexts:
             context.group_size = len(waiting) + 1 if context is starting else len(waiting) if context in waiting else 1
+            if context.keeper:
+                context.keeper.group_size = context.group_size
             context.has_neighbours |= len(self._contexts) > 1
 
     def _let_go(self) -> None:
@@ -221,3 +228,10 @@ class FusedGroup:
     def _say(self, trial: _Trial, text: str) -> None:
         with contextlib.suppress(OSError):
             os.write(trial.state.log, f"[sweepd] {text}\n".encode())
+
+
+def _keep_freed_memory() -> None:
+    """A stack's activations are large enough that glibc would return them to the kernel after every step."""
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        tune(_M_MMAP_THRESHOLD, 2**25)
+        tune(_M_TRIM_THRESHOLD, 2**28)

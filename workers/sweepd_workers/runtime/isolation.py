@@ -36,16 +36,25 @@ def _contents(container: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]
     return container.copy, replace
 
 
-def _working_folder() -> str | None:
-    with contextlib.suppress(FileNotFoundError):  # the trial has ended, and its folder is gone
-        return os.getcwd()  # noqa: PTH109
-    return None
+def _if_readable(
+    get: Callable[[], Any], apply: Callable[[Any], None]
+) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    """An ended trial's folder is gone, and torch refuses to read TF32's old settings once its new ones are used."""
+
+    def read() -> Any:
+        with contextlib.suppress(FileNotFoundError, RuntimeError):
+            return get()
+        return None
+
+    return read, lambda value: None if value is None else apply(value)
 
 
 def _set_environment(wanted: dict[bytes, bytes]) -> None:
-    for name in os.environb.keys() - wanted.keys():
-        del os.environb[name]
-    os.environb.update(wanted.items() - _ENVIRONMENT.items())
+    for name, _ in wanted.items() ^ _ENVIRONMENT.items():
+        if name in wanted:
+            os.environb[name] = wanted[name]
+        else:
+            del os.environb[name]
 
 
 _ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]  # much quicker to copy
@@ -55,14 +64,14 @@ _TORCH_SETTINGS = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_default_device, lambda device: torch.set_default_device(None if device.type == "cpu" else device)),
     (torch.get_num_threads, torch.set_num_threads),
-    (torch.is_grad_enabled, torch.set_grad_enabled),
     (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
-    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    *(_attribute(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+    _if_readable(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    _if_readable(*_attribute(torch.backends.cudnn, "allow_tf32")),
+    *(_attribute(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
 ]
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     *_TORCH_SETTINGS,
-    (_working_folder, os.chdir),
+    _if_readable(os.getcwd, os.chdir),
     (_ENVIRONMENT.copy, _set_environment),
     *(_attribute(sys, name) for name in ("stdout", "stderr", "argv")),
     (lambda: [*sys.path], partial(setattr, sys, "path")),
@@ -91,7 +100,7 @@ class SharedProcess:
 
     def __init__(self, source: str) -> None:
         """`source` names the module of the training function, which is copied even if it is installed."""
-        self._package = None if source.endswith(".py") else source.partition(".")[0]
+        self._package = None if source.endswith(".py") or source.startswith("sweepd_") else source.partition(".")[0]
         self._start = [get() for get, _ in _SETTINGS]
         self._known_modules = set(sys.modules)
         self._preloaded = [sys.modules[name] for name in self._known_modules if self._is_users(name)]
@@ -151,7 +160,9 @@ class SharedProcess:
             raise CannotFuse(f"it changes `{changed}`, which is preloaded, and so would be shared")
 
     def _is_users(self, name: str) -> bool:
-        return name not in ("__main__", "__mp_main__") and (is_users_module(name) or name.partition(".")[0] == self._package)
+        return name not in ("__main__", "__mp_main__") and (
+            is_users_module(name) or name.partition(".")[0] == self._package
+        )
 
     def _fingerprint(self) -> Fingerprint:
         found = ((module.__name__, *item) for module in self._preloaded for item in vars(module).items())
