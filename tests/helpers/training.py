@@ -103,7 +103,7 @@ def limited(loss, most, *, in_backward=False):
 
 def as_on_a_gpu(patch):
     """Takes the paths that keep values on the device."""
-    for module in ("losses", "metrics", "validation"):
+    for module in ("losses", "metrics", "validation", "fusion.stack"):
         patch.setattr(f"sweepd.training.{module}.reading_waits", lambda device: True)
 
 

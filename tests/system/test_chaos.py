@@ -9,6 +9,7 @@ import sys
 import textwrap
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -288,6 +289,62 @@ def test_forks_populations_and_repeats_come_through_faults_as_if_trained_in_one_
         for trial in sweep.trials("completed"):
             assert trial.curve() == in_one_go(trial)[trial.parent_step or 0 :]
     chaos.network.shutdown()
+
+
+FUSED = """
+    import os, time
+    import torch
+    from torch import nn
+
+    def loss(model, batch):
+        time.sleep(0.04 * os.path.exists(os.environ["CHAOS"]))
+        return (model(batch[0]) - batch[1]).square().mean()
+
+    def train(trial):
+        x = torch.randn(64, 4).double()
+        data = x, x.sum(1, keepdim=True)
+        model = nn.Sequential(nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 1))
+        trial.fit(model.double(), data, loss, val_data=data, batch_size=16, epochs=30, schedule="cosine")
+"""
+
+
+@pytest.mark.timeout(600)
+def test_fused_groups_come_through_faults_as_if_each_member_had_trained_alone(machine, tmp_path):
+    chaos, flag = Chaos(machine, str(tmp_path / "sweeps.db"), None, seed=4), tmp_path / "chaos"
+    chaos.start_worker(), chaos.start_worker()
+    keys = {"parameters": {"lr": [number / 1_000 for number in range(1, 25)]}, "search": "grid"}
+    keys |= {"env": {"CHAOS": str(flag)}, "checkpoints": {"every": "1s"}}
+    flag.touch()
+    sweep = chaos.sweep = chaos.client.submit(write_sweep(tmp_path / "fused", FUSED, fuse=4, budget="1h", **keys))
+
+    def kill_group():
+        send_all(eventually(lambda: [*filter(is_training, chaos.victim().family())]), signal.SIGKILL)
+
+    for fault in (chaos.stop_worker, kill_group, chaos.kill_worker, chaos.freeze_worker, chaos.kill_server):
+        for how in FAULTS:
+            chaos.network.faults.put(how)
+        fault()
+        chaos.network.release_delayed()
+    flag.unlink()
+    trials = sweep.wait(300).trials()
+    calm = chaos.client.submit(write_sweep(tmp_path / "calm", FUSED, pruner="none", **keys)).wait(300)
+
+    references = {trial.params["lr"]: trial for trial in calm.trials()}
+    assert {trial.state for trial in trials} == {"completed", "pruned"}, [trial.reason for trial in trials]
+    assert sorted(trial.params["lr"] for trial in trials if trial.retry_of is None) == [*references]
+    assert any("from step" in event.message and "fused with" in event.message for event in sweep.events())
+    for trial in trials:
+        curve, expected = trial.curve("loss"), references[trial.params["lr"]].curve("loss")
+        torch.testing.assert_close(
+            curve, expected[: len(curve) if trial.state == "pruned" else None], rtol=1e-9, atol=0
+        )
+    chaos.network.shutdown()
+
+
+def is_training(pid):
+    """A trial's own process asks to be the first that the kernel kills for memory."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/oom_score_adj").read_text().strip() == "1000"
 
 
 def in_one_go(trial):

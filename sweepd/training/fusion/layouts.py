@@ -33,4 +33,4 @@ def _cross_entropy(input: torch.Tensor, target: torch.Tensor, **options: Any) ->
         return None
     is_scored = target != options["ignore_index"]
     picked = input.t().log_softmax(0).gather(0, (target * is_scored).unsqueeze(0))
-    return picked.where(is_scored, 0).sum() / -is_scored.sum()
+    return torch.where(is_scored, picked, 0).sum() / -torch.sum(is_scored)

@@ -18,6 +18,7 @@ from fusing import Context, Run, examine, fused
 from sweepd.protocol import Outcome
 from sweepd.training.fusion import GroupFailure, sizing
 from sweepd.training.fusion.tracing import CannotFuse
+from training import as_on_a_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -193,6 +194,12 @@ def test_a_member_that_goes_nan_has_its_own_diagnosis_and_disturbs_no_other(on_n
 
     found = str(runs[0].error) if on_nonfinite == "stop" else runs[0].context.notes["skipped_updates"]
     assert "sample 90 has NaN" in found
+
+
+def test_results_that_stay_on_the_device_are_read_at_the_same_steps(monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    members = [{"spoil": lambda x, y: x[70:].fill_(math.nan)}, {}, {"lr": 0.01, "pruned_at": 30}]
+    check(members, loss=lambda model, batch: (cross_entropy(model, batch), batch[1].sum()), shuffle=False)
 
 
 def test_a_member_that_blows_up_is_stopped_at_the_same_step_for_the_same_reason():
@@ -373,8 +380,14 @@ def scaled_by(factor):
     ("options", "reason"),
     [
         (counting, "changes `loss: steps`"),
-        (lambda: scaled_by(lambda _, numbers=itertools.count(): 1 + (next(numbers) > 30)), "which is Python state"),
-        (lambda: scaled_by(lambda _, draws=np.random.default_rng(0): draws.random()), "which is Python state"),
+        (
+            lambda: scaled_by(partial(lambda numbers, _: 1 + (next(numbers) > 30), itertools.count())),
+            "which is Python state",
+        ),
+        (
+            lambda: scaled_by(partial(lambda draws, _: draws.random(), np.random.default_rng(0))),
+            "which is Python state",
+        ),
         (lambda: scaled_by(lambda _: random.random()), "Python's or NumPy's random numbers"),
         (lambda: scaled_by(lambda batch: 2 if batch[1].sum() > 9 else 1), "reads a tensor's values"),
         (lambda: scaled_by(lambda _: 1 + (torch.rand(1).tolist()[0] < 0.01)), "reads a tensor's values"),

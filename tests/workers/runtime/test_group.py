@@ -45,9 +45,8 @@ CODE = """
             print("own rate", os.environ["OWN_RATE"], open("relative.txt").read())
             logging.warning(lr), HISTORY.write(f"{lr} ")
             if lr == 0.04 and len(calls) == 2:
-                {"crash": os.abort, "raise": lambda: 1 / 0, "exit": lambda: os._exit(0), "hang": threading.Event().wait}.get(
-                    settings.FAULT, int
-                )()
+                faults = {"crash": os.abort, "raise": lambda: 1 / 0, "exit": lambda: os._exit(0)}
+                (faults | {"hang": threading.Event().wait}).get(settings.FAULT, int)()
             return {}
 
         model = nn.Sequential(nn.Linear(6, trial.params.get("width", 8)), nn.Dropout(0.1), nn.LazyLinear(3))
@@ -101,8 +100,9 @@ def test_each_member_is_a_whole_trial_with_its_own_log_files_and_weights(service
             torch.load(ours.pop("weights.pt")), torch.load(theirs["weights.pt"]), rtol=0, atol=1e-9
         )
         assert all(path.read_text() == theirs[name].read_text() != "" for name, path in ours.items())
-    assert sweep.fork(sweep.trial(0), lr=0.005, epochs=6).parent == 0
-    assert sweep.wait(100).trial(4).state == "completed"
+    forks = [each.fork(each.trial(0), lr=0.005, epochs=6).number for each in (sweep, alone)]
+    ours, theirs = (each.wait(100).trial(number) for each, number in zip((sweep, alone), forks, strict=True))
+    assert (ours.state, ours.value) == ("completed", pytest.approx(theirs.value, rel=1e-9))
 
 
 def test_trials_that_differ_in_their_model_or_their_loss_go_in_other_groups(service, tmp_path):
@@ -119,6 +119,7 @@ def test_trials_that_differ_in_their_model_or_their_loss_go_in_other_groups(serv
 @pytest.mark.parametrize(
     ("fault", "state"), [("crash", "crashed"), ("raise", "failed"), ("exit", "failed"), ("hang", "hung")]
 )
+@pytest.mark.filterwarnings("ignore:.*has not reported")
 def test_only_the_guilty_member_is_blamed(service, tmp_path, fault, state):
     sweep = run(service, tmp_path, 4, {"fault": fault}, stall_timeout="4s" if fault == "hang" else "auto")
 
