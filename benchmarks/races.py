@@ -44,17 +44,18 @@ def with_sweepd(core, name, seed, budget):
         return time.time() - started, result["best"]["value"]
 
 
-def race(cores, table, seed):
+def race(cores, table, seed, keys):
     """sweepd's wall time and loss for each budget, and the time and loss of each trial that Optuna finished."""
     core = cores.get()
     try:
         budgets = [*({"budget": {"time": round(each * table.typical_seconds, 1)}} for each in BUDGETS), {}]
-        own, started = [with_sweepd(core, table.name, seed, budget) for budget in budgets], time.time()
+        own, started = [with_sweepd(core, table.name, seed, budget | keys) for budget in budgets], time.time()
         lines = run(core, TRIALS / "with_optuna.py", table.name, seed, started + 3 * max(own)[0]).splitlines()
     finally:
         cores.put(core)
     result = {
         "task": table.name,
+        **keys,
         "sweepd": own,
         "optuna": [[at - started, loss] for at, loss in map(json.loads, lines)],
     }
@@ -97,7 +98,8 @@ def summarize(tables, results):
     figure("The same at equal time, by task", "<br>".join(by_task))
 
 
-def main():
+def main(**keys):
+    """`keys` go into each sweep file."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="TASK", help=", ".join(SPACES))
     parser.add_argument("--seeds", type=int, default=2)
@@ -110,7 +112,9 @@ def main():
     runs = [table for _ in range(options.seeds) for table in tables.values()]
     with ThreadPoolExecutor(cores.qsize()) as pool:
         results = [
-            *pool.map(lambda table, seed: race(cores, table, seed), runs, range(options.first_seed, 10**9)[: len(runs)])
+            *pool.map(
+                lambda table, seed: race(cores, table, seed, keys), runs, range(options.first_seed, 10**9)[: len(runs)]
+            )
         ]
     summarize(tables, results)
 

@@ -23,6 +23,8 @@ BENCHMARKS = {
     "training_loop": ["--rounds", "9"],
     "search": [],
     "races": [],
+    "fusion": [],
+    "fused_races": ["--seeds", "1"],
     "questions": [],
     "population": [],
 }

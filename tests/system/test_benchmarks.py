@@ -67,6 +67,7 @@ def test_simulated_workers_speak_the_real_protocol():
         ("claims", "--trials 300", 1),
         ("memory", "--trials 100 --real 3", 3),
         ("hook", "--rounds 1", 6),
+        ("fusion", "mlp --epochs 1", 1),
     ],
 )
 @pytest.mark.timeout(600)

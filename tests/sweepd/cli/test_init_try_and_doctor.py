@@ -52,6 +52,7 @@ def test_init_suits_each_example(machine, example):
         "method" in own,
         example == "hydra",
     )
+    assert ("\n# fuse: auto" in path.read_text()) == (example == "digits")
     assert made["metric"]["name"] == ("val/loss" if example == "wandb" else "val_loss")
 
 

@@ -159,7 +159,6 @@ def _slots(context: CheckContext) -> str:
 def _fuse(context: CheckContext) -> str:
     """Also times the three ways to share a device. None has to be the fastest."""
     ways: dict[str, dict[str, int]] = {"singly": {}, "fused": {"fuse": len(RATES)}}
-    ways |= {} if context.gpu and is_exclusive(context.gpu) else {"in two slots": {"slots": 2}}
     results = {way: _completed(context.sweep("train_small", **keys, lr=RATES)) for way, keys in ways.items()}
     for trial in results["fused"]:
         why = next((note.message for note in trial.notes if note.kind == "not_fused"), "")
@@ -167,6 +166,8 @@ def _fuse(context: CheckContext) -> str:
     by_rate = {trial.params["lr"]: trial for trial in results["singly"]}
     error = context.measurements["error"] = max(_difference(it, by_rate[it.params["lr"]]) for it in results["fused"])
     _require(error <= TOLERANCE, f"A fused trial differs from the same trial alone by {error:.1e}.")
+    if not (context.gpu and is_exclusive(context.gpu)):
+        results["in two slots"] = _completed(context.sweep("train_small", slots=2, lr=RATES))
     seconds = context.measurements["seconds"] = {way: _seconds(trials) for way, trials in results.items()}
     times = listed(f"{each:.1f} s {way}" for way, each in seconds.items())
     return f"Fused trials end as they do alone. {len(RATES)} small ones take {times}."

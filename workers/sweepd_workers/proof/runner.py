@@ -206,8 +206,12 @@ class Runner:
         deadline = started + check.seconds
 
         def sweep(function: str, fuse: int = False, slots: int = 1, **grid: list[Any]) -> list[TrialResult]:
+            if self._service and self._service.slots != slots:
+                self.close()
+                seen.clear()  # their logs go with that service
+            self._service = self._service or Service(self._gpu, slots, deadline)
             document = {"name": check.name, "run": f"{TRIALS}:{function}", "parameters": grid, **COMMON_KEYS}
-            return self._service_with(slots, deadline).run(document | {"fuse": fuse}, deadline, seen)
+            return self._service.run(document | {"fuse": fuse}, deadline, seen)
 
         with tempfile.TemporaryDirectory(prefix="sweepd-proof-", ignore_cleanup_errors=True) as folder:
             context = CheckContext(self._gpu, Path(folder), sweep)
@@ -239,12 +243,6 @@ class Runner:
             return "failed", str(error)
         except Exception as error:  # such as a metric that a trial did not report
             return "failed", f"It could not be judged ({error!r})."
-
-    def _service_with(self, slots: int, deadline: float) -> Service:
-        if self._service and self._service.slots != slots:
-            self.close()
-        self._service = self._service or Service(self._gpu, slots, deadline)
-        return self._service
 
     def _logs(self, trials: list[TrialResult]) -> dict[str, str]:
         logs = {"server and worker": self._service.log} if self._service else {}
