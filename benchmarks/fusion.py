@@ -58,7 +58,7 @@ def measure(cores, name, epochs):
     how = f"in groups of {size}" if size > 1 else "singly, by its own choice"
     return (
         f"{title}: 32 trials of {64 * epochs:,} steps",
-        f"{fused:.0f} s, {how}; losses differ by a median of {statistics.median(gaps):.0e}, and at most {max(gaps):.0e}",
+        f"{fused:.0f} s, {how}; losses differ by typically {statistics.median(gaps):.0e}, and at most {max(gaps):.0e}",
         f"Without `fuse`: {singly:.0f} s; Optuna: {optuna:.0f} s; the products alone: {limit:.1f} s",
         f"{singly / fused:.2f}x sooner; {optuna / fused:.2f}x Optuna's speed; {fused / limit:.1f} times the limit",
         target,

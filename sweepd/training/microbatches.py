@@ -114,6 +114,10 @@ class MicroBatcher:
         self._remember(limits, failure)
         return result
 
+    @property
+    def latest(self) -> MicroBatch | None:
+        return self._current
+
     def announce(self) -> None:
         """Reports any change in the smallest micro-batch size. Ranks must first agree on it."""
         if self._smallest != self._announced:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -40,6 +40,7 @@ class Validator:
         self._batcher = batcher
         self.bad_batch: LazyBatch | None = None  # the first batch whose loss was not finite, in the latest run
         self.is_evaluating = False
+        self.before_evaluate: Callable[[], None] = lambda: None
         self._loss_fn = loss_fn
         self.source = source
         self._metrics = config.metrics
@@ -55,6 +56,8 @@ class Validator:
             return self._batch_means(self.source, scores)
         with in_eval_mode(self._loss_fn.model), self._loss_fn.precision.autocast():
             means = self._batch_means(self.source, scores) if self.source else {}
+            if whole_set and self._evaluate:
+                self.before_evaluate()
             return means | self._whole_set_metrics() if whole_set else means
 
     def _batch_means(self, source: DataSource, scores: Iterable[Score] | None) -> dict[str, float]:

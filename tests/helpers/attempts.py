@@ -83,7 +83,7 @@ class Attempt:
     def send(self, message):
         self.messages.append(message)
 
-    def send_report(self, report):
+    def send_report(self, report, can_wait):
         self.send(FromTrial(report=report))
 
     def receive(self):

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +19,7 @@ from sweepd.memory import shortage_in
 from sweepd.training.data.batch import LazyBatch, Step
 from sweepd.training.data.structure import tensors
 from sweepd.training.devices import Scalar, pending_error
+from sweepd.training.fusion.agreement import check_agreement
 from sweepd.training.fusion.member import Member, signature
 from sweepd.training.fusion.sizing import NoRoom, explaining_errors
 from sweepd.training.fusion.stack import Batches, Gradients, Stack
@@ -27,11 +28,20 @@ from sweepd.training.randomness import Use, derive
 from sweepd.training.step import StepResult
 from sweepd.training.validation import Score, in_eval_mode
 
-TIMED_RUNS = 4  # if none of so many in a row beats the members alone, they go on alone; a guess
+TIMED_STEPS = 50  # if the stack is slower over so many steps, twice in a row, its members go on singly; a guess
 
 _DRIFTED = "the trials' computations have come to differ"
 
 Results = list[tuple[Step, float, StepResult[Scalar]]]  # with each step's learning rate
+
+
+class _Kind(NamedTuple):
+    """All that decides what the loss computes for a batch, and how `vmap` runs that."""
+
+    is_training: bool
+    signature: tuple[object, ...]
+    samples: int
+    is_shared: bool
 
 
 class GroupFailure(Exception):
@@ -49,9 +59,12 @@ class FusedLoop:
         self.members = list(members)
         self.fused_steps = self.fused_validations = 0
         self.obstacle: str | None = None  # why the latest step that was not fused was not
+        self.validation_obstacle: str | None = None
         self._watches_speed, self._goes_singly, self._has_changed = watches_speed, False, False
         self._alone_seconds = min(each.step_seconds for each in members)
-        self._traces: dict[object, Trace | CannotFuse] = {}  # by whether it is for training, and the batch's signature
+        self._seconds, self._timed_steps, self._was_slower = 0.0, 0, False
+        self._traces: dict[_Kind, Trace | CannotFuse] = {}
+        self._data_ids: dict[bool, list[int]] = {}  # for training and not: the first member with each one's data
         self._stack: Stack | None = None
 
     def run(self) -> Iterator[list[Member]]:
@@ -76,9 +89,10 @@ class FusedLoop:
             member.run(_log, member, plan, own)
         going_on = [each for each in members if not (each.is_done or each.trainer.context.stopped())]
         validates = any(each.last.validates for each in going_on)
+        scores = None
         if validates and any(results):
+            scores = self._validate() if going_on == members and len(marks) == 1 else None
             self._check_unchanged(members[:1])
-        scores = self._validate() if validates and going_on == members and len(marks) == 1 and any(results) else None
         for place, member in enumerate(members):
             if member.last.validates and member in going_on:
                 member.run(self._validate_own, member, place, scores and scores[place])
@@ -98,11 +112,17 @@ class FusedLoop:
             stack = self._stack or self._make_stack()
             self._wanted = self._next_wanted()
             for steps in zip(*plans, strict=True):
+                each_batch = enumerate(zip(*(step.batches for step in steps), strict=True))
+                loaded = [
+                    self._load(batches, reseeds=at == 0 or batches[0].loading_draws) for at, batches in each_batch
+                ]
                 try:
-                    found = stack.backward(self._micro_batches(steps))
+                    found = stack.backward(loaded)
                 except BaseException:
                     stack.restore_buffers()
                     raise
+                if self.members[0].trainer.config.on_nonfinite == "stop":
+                    found = stack.stop_at_first_skip(found)
                 rates.append(
                     [each.trainer.schedule.apply(step) for each, step in zip(self.members, steps, strict=True)]
                 )
@@ -113,7 +133,7 @@ class FusedLoop:
             return [[] for _ in plans]
         by_member = torch.stack(rows).permute(2, 0, 1).tolist()
         self.fused_steps += len(rows)
-        self._check_speed((time.perf_counter() - began) / len(rows))
+        self._check_speed(time.perf_counter() - began, len(rows))
         return [
             list(zip(plan, lrs, map(StepResult._make, own), strict=False))
             for plan, lrs, own in zip(plans, zip(*rates, strict=True), by_member, strict=True)
@@ -170,6 +190,7 @@ class FusedLoop:
         except Exception as error:
             if isinstance(error, GroupFailure):
                 raise
+            self.validation_obstacle = _explain(error)
             return None
         self.fused_validations += 1
         by_member = torch.stack(rows).view(len(names), 2, -1).permute(2, 0, 1).tolist() if rows else [[]] * len(members)
@@ -179,14 +200,18 @@ class FusedLoop:
         ]
 
     def _validate_own(self, member: Member, place: int, scores: list[Score] | None) -> None:
-        """Afterwards looks at what the member's code may have changed, such as a temperature that `evaluate` lowers."""
-        member.trainer.validate(member.last, scores)
-        has_evaluated = bool(member.trainer.config.evaluate)
-        if member.last.is_last or not (scores is None or has_evaluated or place == 0):
+        if self._goes_singly or member.last.is_last:
+            member.trainer.validate(member.last, scores)
             return
-        if member.has_changed():
-            self._has_changed, self._stack = True, None
-        if (has_evaluated and member.has_changed_data()) or not (self._stack and self._stack.holds(place)):
+        watched = member.watching_seconds
+        changes = member.validate(scores)
+        self._seconds += member.watching_seconds - watched
+        self._has_changed |= changes.loss
+        if changes.metrics:
+            self._traces = {kind: known for kind, known in self._traces.items() if kind.is_training}
+        if changes.data:
+            self._data_ids = {}
+        if changes.loss or not (self._stack and self._stack.holds(place)):
             self._stack = None
 
     def _make_stack(self) -> Stack:
@@ -197,11 +222,7 @@ class FusedLoop:
         stack.adopt()
         norms = [each.trainer.config.clip_norm or math.inf for each in members]
         self._clip_norms = stack.weights.new_tensor(norms) if min(norms) < math.inf else None
-        self._data_ids = [
-            [next(at for at, it in enumerate(members) if each.has_data_of(it, validation=kind)) for each in members]
-            for kind in (False, True)
-        ]
-        self._step_seconds: list[float] = []
+        self._data_ids = {}
         self._stack = stack
         return stack
 
@@ -219,14 +240,15 @@ class FusedLoop:
             raise CannotFuse(_DRIFTED)
         self._goes_singly = False
 
-    def _micro_batches(self, steps: Sequence[Step]) -> Iterator[Batches]:
-        for place, batches in enumerate(zip(*(step.batches for step in steps), strict=True)):
-            yield self._load(batches, reseeds=place == 0 or batches[0].loading_draws)
-
     def _load(self, batches: Sequence[LazyBatch], *, reseeds: bool) -> Batches:
         """Members share a batch only if their data is equal, and they ask for the same samples with the same seed."""
-        members, loaded, own = self.members, {}, []
-        for member, data_id, batch in zip(members, self._data_ids[not torch.is_grad_enabled()], batches, strict=True):
+        members, loaded, own, is_training = self.members, {}, [], torch.is_grad_enabled()
+        if is_training not in self._data_ids:
+            data = [each.data[not is_training] for each in members]
+            self._data_ids[is_training] = [
+                next(at for at, it in enumerate(data) if it is each or it.equals(each)) for each in data
+            ]
+        for member, data_id, batch in zip(members, self._data_ids[is_training], batches, strict=True):
             if (key := (data_id, batch.identity())) not in loaded:
                 loaded[key] = member.load(batch)
             own.append(loaded[key])
@@ -236,35 +258,45 @@ class FusedLoop:
         leaves = [[each for _, each in tensors(data)] for data in (own if len(loaded) > 1 else own[:1])]
         stacked = [torch.stack(each) for each in zip(*leaves, strict=True)] if leaves[1:] else leaves[0]
         found = Batches(own[0], stacked, len(loaded) == 1, batches[0].size, Trace(), None)
-        if (kind := (torch.is_grad_enabled(), shape, found.samples)) not in self._traces:
-            self._traces[kind] = self._verify(found, own)
-        if isinstance(known := self._traces[kind], CannotFuse):
+        known = self._traces.get(kind := _Kind(is_training, shape, found.samples, found.is_shared))
+        if isinstance(known, CannotFuse):
             raise known.with_traceback(None)
+        # What a fast path does in validation may show only on some batches, so the first time all are compared.
+        is_checked = known is None or not (is_training or self.fused_validations)
+        if known is None or is_checked or (reseeds and (known.draws or known.dropout_inputs)):
+            found = found._replace(seeds=[derive(batch.seed, Use.FORWARD, 0) for batch in batches])
+        if known is None or is_checked:
+            known = self._verify(kind, found, own, known)
         members[0].enter()
-        is_random = reseeds and (known.draws or known.dropout_inputs)
-        seeds = [derive(batch.seed, Use.FORWARD, 0) for batch in batches] if is_random else None
-        return found._replace(trace=known, seeds=seeds)
+        return found._replace(trace=known, seeds=found.seeds if reseeds else None)
 
-    def _verify(self, batches: Batches, own: Sequence[Any]) -> Trace | CannotFuse:
+    def _verify(self, kind: _Kind, batches: Batches, own: Sequence[Any], known: Trace | None) -> Trace:
         """Code may take another branch for a batch of another shape, so each shape is compared anew."""
         assert self._stack
-        traces = []
+        rows = dict(enumerate(zip(self.members[: 1 if known else None], own, strict=False)))
         try:
             with explaining_errors():
-                self.members[0].enter()
-                allows_any_layout = self._stack.check_control_flow(batches)
-                for member, data in zip(self.members, own, strict=True):
-                    member.enter()
-                    traces.append(trace(member.trainer, data, batches.samples))
-            if any(each.operations != traces[0].operations for each in traces):
-                return CannotFuse(_DRIFTED)
+                found = self._traces[kind] = known or self._trace(batches, own)
+                check_agreement(self._stack, batches._replace(trace=found), rows)
         except CannotFuse as obstacle:
-            if isinstance(obstacle, NoRoom) and torch.is_grad_enabled():
+            if isinstance(obstacle, NoRoom) and kind.is_training:
                 raise GroupFailure("the group ran out of memory", is_out_of_memory=True) from None
-            return obstacle
+            self._traces[kind] = obstacle
+            raise
         finally:
-            if torch.is_grad_enabled():
+            if kind.is_training:
                 self._check_unchanged(self.members[:1])
+        return found
+
+    def _trace(self, batches: Batches, own: Sequence[Any]) -> Trace:
+        assert self._stack
+        self.members[0].enter()
+        allows_any_layout, traces = self._stack.check_control_flow(batches), []
+        for member, data in zip(self.members, own, strict=True):
+            member.enter()
+            traces.append(trace(member.trainer, data, batches.samples))
+        if any(each.operations != traces[0].operations for each in traces):
+            raise CannotFuse(_DRIFTED)
         return replace(traces[0], allows_any_layout=allows_any_layout)
 
     def _check_unchanged(self, members: Sequence[Member]) -> None:
@@ -282,15 +314,21 @@ class FusedLoop:
         if pending_error(self.members[0].device) or shortage_in(error):
             why = "the group ran out of memory" if shortage_in(error) else "a fused step broke the GPU's context"
             raise GroupFailure(why, is_out_of_memory=True) from error
-        self.obstacle = str(error) if isinstance(error, CannotFuse) else f"{type(error).__name__}: {error}"
+        self.obstacle = _explain(error)
 
-    def _check_speed(self, step_seconds: float) -> None:
-        self._step_seconds = [*self._step_seconds[1 - TIMED_RUNS :], step_seconds]
-        is_slower = min(self._step_seconds) > len(self.members) * self._alone_seconds
-        self._goes_singly = self._watches_speed and is_slower and len(self._step_seconds) == TIMED_RUNS
+    def _check_speed(self, seconds: float, steps: int) -> None:
+        """A group that has shrunk, or whose checks take long, may be slower than its members alone."""
+        self._seconds, self._timed_steps = self._seconds + seconds, self._timed_steps + steps * len(self.members)
+        if self._watches_speed and self._timed_steps >= TIMED_STEPS * len(self.members):
+            was_slower, self._was_slower = self._was_slower, self._seconds > self._timed_steps * self._alone_seconds
+            self._seconds, self._timed_steps, self._goes_singly = 0, 0, was_slower and self._was_slower
 
     def _next_wanted(self) -> float:
         return min(each.next_wanted for member in self.members for each in member.trainer.callbacks.values())
+
+
+def _explain(error: Exception) -> str:
+    return str(error) if isinstance(error, CannotFuse) else f"a fused pass raised {type(error).__name__}: {error}"
 
 
 def _draw(member: Member, count: int) -> list[Step]:

@@ -9,7 +9,9 @@ import random
 import site
 import sys
 import sysconfig
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -39,14 +41,18 @@ class Fingerprint:
     The tensors in `weights` count by their identity, since training changes them.
     """
 
-    def __init__(self, roots: Mapping[str, object], weights: Iterable[torch.Tensor] = ()) -> None:
+    def __init__(
+        self, roots: Mapping[str, object], weights: Iterable[torch.Tensor] = (), most: int = MAX_OBJECTS
+    ) -> None:
+        """Beyond `most` objects, the farthest are left out."""
         self.held_weight: str | None = None  # a reference to one of `weights` that does not go through its module
         self._weights = {id(each) for each in weights}
         self._tokens: dict[str, object] = {}
         seen: dict[int, tuple[str, object]] = {}
-        waiting = list(roots.items())
-        while waiting and len(self._tokens) < MAX_OBJECTS:
-            path, item = waiting.pop()
+        self._most, self._owners, self.array_bytes = most, set[int](), 0
+        waiting = deque(roots.items())
+        while waiting and len(self._tokens) < most:
+            path, item = waiting.popleft()
             if isinstance(item, _ATOMS):
                 self._tokens[path] = repr(item)
             elif id(item) in seen:
@@ -55,7 +61,8 @@ class Fingerprint:
                 seen[id(item)] = path, item
                 self._tokens[path], parts = self._describe(path, item)
                 waiting += parts
-        self.is_whole = not waiting
+                self._add_owner(item)
+        self.is_whole, self.objects = not waiting, len(self._tokens)
 
     def change_from(self, other: "Fingerprint") -> str | None:
         """Returns an expression whose value differs, if there is one."""
@@ -63,6 +70,23 @@ class Fingerprint:
             return None
         paths = self._tokens.keys() | other._tokens.keys()
         return min((it for it in paths if self._tokens.get(it, ...) != other._tokens.get(it, ...)), key=len)
+
+    def overlaps(self, other: "Fingerprint") -> bool:
+        """Says whether both may reach some one thing that can be changed."""
+        return not (self.is_whole and other.is_whole and self._owners.isdisjoint(other._owners))
+
+    def _add_owner(self, item: Any) -> None:
+        """A view stands for the memory that it shares with others."""
+        if isinstance(item, torch.Tensor | np.ndarray):
+            self.array_bytes += item.nbytes if id(item) not in self._weights and _is_dense(item) else 0
+            while isinstance(item, np.ndarray) and isinstance(item.base, torch.Tensor | np.ndarray):
+                item = item.base
+            if _is_dense(item):
+                self._owners.add(
+                    item.ctypes.data if isinstance(item, np.ndarray) else item.untyped_storage().data_ptr()
+                )
+        elif not isinstance(item, tuple | ModuleType | BuiltinFunctionType | FunctionType | type):
+            self._owners.add(id(item))
 
     def _describe(self, path: str, item: Any) -> tuple[object, Parts]:
         kind = type(item)
@@ -78,7 +102,7 @@ class Fingerprint:
         if isinstance(item, type):
             bases = filter(lambda it: is_users_module(it.__module__), item.__mro__)
             members = ((name, it) for base in bases for name, it in vars(base).items() if name not in _BOOKKEEPING)
-            return item.__qualname__, [(f"{item.__name__}.{name}", it) for name, it in [*members][::-1]]
+            return item.__qualname__, [(f"{item.__name__}.{name}", it) for name, it in dict([*members][::-1]).items()]
         if isinstance(item, ModuleType | BuiltinFunctionType | logging.Logger):
             return getattr(item, "__name__", "") not in _OWN_PACKAGES or id(current.trial), ()
         if isinstance(item, torch.device):
@@ -90,7 +114,7 @@ class Fingerprint:
         if isinstance(item, list | tuple | set | frozenset):
             if {*map(type, item)} <= _PLAIN:
                 return repr([*item]), ()
-            return len(item), [(f"{path}[{place}]", each) for place, each in enumerate(item)]
+            return len(item), [(f"{path}[{place}]", each) for place, each in enumerate(islice(item, self._most))]
         if isinstance(item, Iterator) and not hasattr(
             item, "write"
         ):  # its state cannot be seen, so it may have changed
@@ -109,7 +133,7 @@ class Fingerprint:
         return own, [(f"type({path})", type(module)), *((f"{path}.{name}", it) for name, it in parts.items())]
 
 
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_MODULE_TABLES = ("_parameters", "_buffers", "_modules", "training")  # `fit` puts the mode back
 _BOOKKEEPING = ("__dict__", "__weakref__", "__annotations__", "__slotnames__", "_abc_impl", "__dataclass_fields__")
 
 
@@ -122,15 +146,13 @@ def is_users_module(name: str | None) -> bool:
 
 def digest(array: Any) -> object:
     """Stands for the contents of a tensor or an array."""
-    if isinstance(array, np.ndarray):
-        if array.dtype.hasobject:
-            return id(array)
-        key: tuple[object, ...] = array.ctypes.data, array.strides
-    elif array.layout != torch.strided or array.is_nested or array.is_meta or nn.parameter.is_lazy(array):
+    if not _is_dense(array):
         return id(array)
-    else:
-        key = array.data_ptr(), array.stride()
-    shape = tuple(array.shape), str(array.dtype)
+    is_numpy, shape = isinstance(array, np.ndarray), (tuple(array.shape), str(array.dtype))
+    key: tuple[object, ...] = (array.ctypes.data, array.strides) if is_numpy else (array.data_ptr(), array.stride())
+    if isinstance(array, np.memmap) and array.mode == "r" and array.filename and array.nbytes > LARGE_BYTES:
+        whole = array.base if isinstance(array.base, np.memmap) else array
+        return *shape, os.path.realpath(array.filename), array.offset + array.ctypes.data - whole.ctypes.data, key[1]
     if array.nbytes <= LARGE_BYTES:
         return *shape, _hash(array)
     sample = _hash(array[:: max(len(array) // 64, 1)])
@@ -138,6 +160,12 @@ def digest(array: Any) -> object:
     if key not in _large_digests:
         _large_digests[key] = array, _hash(array)
     return *shape, _large_digests[key][1]
+
+
+def _is_dense(array: Any) -> bool:
+    if isinstance(array, np.ndarray):
+        return not array.dtype.hasobject
+    return array.layout == torch.strided and not (array.is_nested or array.is_meta or nn.parameter.is_lazy(array))
 
 
 def _hash(array: Any) -> bytes:
@@ -169,7 +197,7 @@ def _describe_function(path: str, function: FunctionType) -> tuple[object, Parts
         if isinstance(module, ModuleType) and is_users_module(module.__name__) and name.count(".") < 4:
             reached += [(f"{name}.{each}", vars(module)[each]) for each in names if each in vars(module)]
     parts += [(f"{path}: {name}", value) for name, value in reached]
-    parts += [(f"{path}.__defaults__", [function.__defaults__, function.__kwdefaults__])]
+    parts += [(f"{path}.__defaults__", (function.__defaults__, function.__kwdefaults__))]
     reads_environment = not {"environ", "getenv"}.isdisjoint(names)
     return (code.co_qualname, code.co_firstlineno, code.co_code, reads_environment and id(current.trial)), parts
 

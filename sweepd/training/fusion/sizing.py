@@ -12,15 +12,11 @@ from sweepd.memory import shortage_in
 from sweepd.text import shortened
 from sweepd.training.data.structure import tensors
 from sweepd.training.devices import pending_error
+from sweepd.training.fusion.agreement import check_agreement
 from sweepd.training.fusion.member import Member, signature
 from sweepd.training.fusion.stack import Batches, Stack
 from sweepd.training.fusion.tracing import CannotFuse, Trace, keeping_buffers, score, trainable
 from sweepd.training.fusion.updates import has_kernel
-from sweepd.training.randomness import reseed
-from sweepd.training.validation import in_eval_mode
-
-# How far a stack's loss, gradients and buffers may be from the trial's own, by the bytes of the least precise type.
-TOLERANCES = {2: 0.1, 4: 2e-3, 8: 1e-9}
 
 # These are guesses, but for the seconds, which were measured with benchmarks/fusion.py.
 FIRST_SIZE = 4
@@ -61,20 +57,12 @@ def examine(member: Member) -> dict[str, object]:
     """Checks a group's first member, and returns its `describe`."""
     # This comes before any other extra call of the loss, since code that reads its values may also record them.
     stack = Stack([member.trainer] * 2, [True] * len(trainable(member.trainer.model)))
-    allows_any_layout = stack.check_control_flow(_batches(member, Trace()))
+    allows_any_layout = stack.check_control_flow(_batches(member, Trace(), 2))
     description = member.describe()
     member.trace.allows_any_layout = allows_any_layout
-    _check_results(member)
+    stack = Stack([member.trainer] * 2, member.trace.reached)
+    check_agreement(stack, _batches(member, member.trace, 2), {1: (member, member.batch.data)})
     return description
-
-
-def _check_results(member: Member) -> None:
-    """Compares a stack with the trial alone. On a GPU, `vmap` may draw other random numbers, so those are left out."""
-    member.draws_as_alone = _agrees(member)
-    if not member.draws_as_alone:
-        with in_eval_mode(member.trainer.model), torch.enable_grad():
-            if not ((member.trace.draws or member.trace.dropout_inputs) and _agrees(member)):
-                raise CannotFuse("`torch.vmap` gave another loss, gradient or buffer than the trial alone")
 
 
 def most_that_fit(member: Member, host_bytes: float, setup_bytes: float) -> int:
@@ -107,51 +95,26 @@ def fastest_size(member: Member, most: int) -> int:
         best, seconds, size = size, found, min(2 * size, most)
         if seconds > 2 * alone:
             break
-    if alone < MIN_GAIN * seconds or steps_left * (alone - seconds) < MIN_SAVED_SECONDS:
+    if alone < MIN_GAIN * seconds or steps_left * (alone - seconds) < MIN_SAVED_SECONDS + member.watching_seconds:
         times = f"{alone * 1e3:.2g} ms alone, and {seconds * 1e3:.2g} ms for each of {best} fused trials"
         raise CannotFuse(f"fusing would not make it much faster: a step took {times}")
     return best
 
 
-def _batches(member: Member, trace: Trace) -> Batches:
-    batch = member.last.batches[0]
-    signature(data := member.load(batch))
-    return Batches(data, [each for _, each in tensors(data)], True, batch.size, trace, [0, 0])
-
-
-def _agrees(member: Member) -> bool:
-    trainer, model = member.trainer, member.trainer.model
-    stack = Stack([trainer] * 2, member.trace.reached)
-    found = stack.backward(iter([_batches(member, member.trace)]))
-    gradients, values = stack.tensors_of(1)
-    parameters, batches = list(model.parameters()), _batches(member, member.trace)
-    scale = (torch.ones_like(found.norm) * found.scale)[1]
-    with keeping_buffers(model):
-        reseed(0, member.device)
-        loss = score(trainer, batches.example, batches.samples)["loss"][0]
-        own = torch.autograd.grad(loss / scale, [parameters[at] for at in gradients])
-        pairs = [([found.loss[1]], [loss]), ([*gradients.values()], own)]
-        pairs += [([it], [buffer]) for it, buffer in zip(values[len(parameters) :], model.buffers(), strict=True)]
-        precision = trainer.loss_fn.precision
-        tolerance = TOLERANCES[2 if precision.is_half else stack.weights.element_size()]
-        tolerance = max(tolerance, 0.02 * (member.device.type == "cuda" and tolerance > 1e-9))  # TF32
-        for pair in pairs:
-            fused, alone = (torch.cat([each.detach().flatten().double() for each in side]) for side in pair)
-            is_finite = alone.isfinite() & fused.isfinite()
-            if (fused - alone)[is_finite].norm() > tolerance * alone[is_finite].norm() + tolerance**2:
-                return False
-    return True
+def _batches(member: Member, trace: Trace, size: int) -> Batches:
+    data = member.batch.data
+    signature(data)
+    return Batches(data, [each.clone() for _, each in tensors(data)], True, member.batch.size, trace, [0] * size)
 
 
 def _step_seconds(member: Member, size: int) -> float:
-    stack, batches = Stack([member.trainer] * size, member.trace.reached), _batches(member, member.trace)
-    batches = batches._replace(seeds=[0] * size)
+    stack, batches = Stack([member.trainer] * size, member.trace.reached), _batches(member, member.trace, size)
     copied, owned = copy.deepcopy((member.trainer.updater.optimizer, [*member.trainer.model.parameters()]))
     rows = range(size if has_kernel(member.trainer.updater.optimizer) else 0)
     updates = [stack.row_update(row, copied, owned) for row in rows]
 
     def step() -> None:
-        found = stack.backward(iter([batches] * len(member.last.batches)))
+        found = stack.backward([batches] * len(member.last.batches))
         stack.clip(found, found.norm)
         for update, skip in zip(updates, stack.skips, strict=False):
             update.step_unless(skip)
@@ -161,21 +124,22 @@ def _step_seconds(member: Member, size: int) -> float:
 
 
 def _seconds_of_each_member(member: Member) -> float:
-    """What a stack cannot share: the logging, and the step of an optimizer that it has no kernel for."""
-    trainer = member.trainer
+    """What a stack cannot share: the logging, data that is not shared, and an optimizer that it has no kernel for."""
+    trainer, batches, batch = member.trainer, member.last.batches, member.batch
+    loading = _least_seconds(lambda: [*map(member.load, batches)], member, 2)
+    own = BOOKKEEPING_SECONDS + (0 if member.data[0].contents else loading)
     if has_kernel(trainer.updater.optimizer):
-        return BOOKKEEPING_SECONDS
+        return own
 
-    def all_but_the_optimizer() -> None:
-        for batch in member.last.batches:
-            loss = score(trainer, member.load(batch), batch.size)["loss"][0]
-            torch.autograd.grad(loss, trainable(trainer.model), allow_unused=True)
+    def passes() -> None:
+        loss = score(trainer, batch.data, batch.size)["loss"][0]
+        torch.autograd.grad(loss, trainable(trainer.model), allow_unused=True)
 
     with keeping_buffers(trainer.model):
-        return max(member.step_seconds - _least_seconds(all_but_the_optimizer, member, 2), BOOKKEEPING_SECONDS)
+        return own + max(member.step_seconds - loading - len(batches) * _least_seconds(passes, member, 2), 0)
 
 
-def _least_seconds(work: Callable[[], None], member: Member, times: int) -> float:
+def _least_seconds(work: Callable[[], object], member: Member, times: int) -> float:
     seconds = math.inf
     for _ in range(times):
         began = time.perf_counter()

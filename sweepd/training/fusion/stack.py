@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sweepd.training.data.structure import mapped
 from sweepd.training.devices import Scalar, is_one, non_finite, reading_waits
-from sweepd.training.fusion.layouts import SamplesInnermost
+from sweepd.training.fusion.overrides import Overrides
 from sweepd.training.fusion.tracing import (
     CannotFuse,
     Scores,
@@ -46,6 +46,7 @@ class Batches(NamedTuple):
     samples: int
     trace: Trace
     seeds: Sequence[int] | None  # None if the random numbers go on from the batch before
+    drops: bool = True  # false only to compare all else
 
 
 class Gradients(NamedTuple):
@@ -68,15 +69,15 @@ class Stack:
         self._owned = [[*each.model.parameters(), *each.model.buffers()] for each in trainers]
         place_of = {each: place for place, each in enumerate(self._owned[0])}
         is_reached = dict(zip(trainable(first.model), reached, strict=True))
-        self._trained = [place_of[each] for each in owned_parameters(first.updater.optimizer) if is_reached.get(each)]
+        self.trained = [place_of[each] for each in owned_parameters(first.updater.optimizer) if is_reached.get(each)]
         ends = [
-            *accumulate((-(-self._owned[0][at].numel() // ALIGNMENT) * ALIGNMENT for at in self._trained), initial=0)
+            *accumulate((-(-self._owned[0][at].numel() // ALIGNMENT) * ALIGNMENT for at in self.trained), initial=0)
         ]
-        self._spans = [slice(*ends[at : at + 2]) for at in range(len(self._trained))]
-        self.weights = self._owned[0][self._trained[0]].new_zeros(size, ends[-1])
+        self._spans = [slice(*ends[at : at + 2]) for at in range(len(self.trained))]
+        self.weights = self._owned[0][self.trained[0]].new_zeros(size, ends[-1])
         self.gradients = torch.zeros_like(self.weights)
         self._gradient_parts = self._parts(self.gradients)
-        parts = dict(zip(self._trained, self._parts(self.weights), strict=True))
+        parts = dict(zip(self.trained, self._parts(self.weights), strict=True))
         with torch.no_grad():
             copies = [torch.stack(each).contiguous() for each in zip(*self._owned, strict=True)]
             self._values = [parts[at].copy_(each) if at in parts else each for at, each in enumerate(copies)]
@@ -84,7 +85,7 @@ class Stack:
             it.detach().requires_grad_(own.requires_grad) for it, own in zip(self._values, place_of, strict=True)
         ]
         unreached = [place_of[each] for each in is_reached if not is_reached[each]]
-        self._leaves = [self._inputs[at] for at in (*self._trained, *unreached)]
+        self._leaves = [self._inputs[at] for at in (*self.trained, *unreached)]
 
         tables: list[Any] = [
             table for module in first.model.modules() for table in (module._parameters, module._buffers)
@@ -106,7 +107,7 @@ class Stack:
         scalers = [scaler for each in trainers if (scaler := each.loss_fn.precision.scaler)]
         self._scale = torch.stack([each.scale for each in scalers]) if scalers else None
         self._clean_updates = torch.stack([each.clean_updates for each in scalers]) if scalers else None
-        self._counts = torch.zeros(size, len(self._trained), dtype=torch.float32, device=self._device)
+        self._counts = torch.zeros(size, len(self.trained), dtype=torch.float32, device=self._device)
         self._skip = torch.zeros(size, dtype=torch.float32, device=self._device)
         self.skips = self._skip.unbind()
         self.updates: list[RowUpdate | None] = [None] * size  # None for a member whose own optimizer has to step
@@ -125,7 +126,7 @@ class Stack:
                 self.updates[member] = self.row_update(member, trainer.updater.optimizer, owned)
 
     def row_update(self, member: int, optimizer: torch.optim.Optimizer, owned: Sequence[torch.Tensor]) -> RowUpdate:
-        places = {owned[at]: span for at, span in zip(self._trained, self._spans, strict=True)}
+        places = {owned[at]: span for at, span in zip(self.trained, self._spans, strict=True)}
         return RowUpdate(optimizer, places, self.weights[member], self.gradients[member], self._counts[member])
 
     def holds(self, member: int) -> bool:
@@ -142,6 +143,8 @@ class Stack:
 
         def dropout(generator: torch.Tensor, place: int, values: torch.Tensor) -> torch.Tensor:
             ones = next(inputs)
+            if not batches.drops:
+                return values
             if not self._generators:
                 return values * _mask(ones, self._rates[0][place], None)
             masks = torch.stack([_mask(ones, rates[place], each) for each, rates in self._generators])
@@ -158,7 +161,7 @@ class Stack:
 
         def run(trace: Trace) -> bool:
             tensors = [torch.stack([each] * size) if batches.is_shared else each.clone() for each in batches.tensors]
-            self._save_buffers()
+            self.save_buffers()
             try:
                 own = batches._replace(tensors=tensors, is_shared=False, trace=trace)
                 self._call(own, lambda *given: given[-1], "different")
@@ -170,10 +173,10 @@ class Stack:
             return run(Trace(allows_any_layout=True))
         return run(Trace())
 
-    def backward(self, micro_batches: Iterator[Batches]) -> Gradients:
+    def backward(self, micro_batches: Sequence[Batches]) -> Gradients:
         """Accumulates the gradient of each member's weighted mean loss, as `Updater` does for one."""
-        self._save_buffers()
-        total = self._accumulate(micro_batches)
+        self.save_buffers()
+        total = self.accumulate(micro_batches)
         norm = torch.linalg.vector_norm(self.gradients, dim=1)
         zeroed: Scalar = 0.0
         if self._config.on_nonfinite == "zero":
@@ -181,12 +184,12 @@ class Stack:
             norm = torch.linalg.vector_norm(self.gradients.nan_to_num_(0.0, 0.0, 0.0), dim=1)
         scale = total.correction if self._scale is None else total.correction / self._scale.to(norm.dtype)
         norm = norm if is_one(scale) else norm * scale
-        if self._config.on_nonfinite == "stop":
-            rows = zip(self._trainers, total.loss, total.weight * self._ones, norm, strict=True)
-            skip = torch.stack([each.updater.decide(loss, weight, it) for each, loss, weight, it in rows])
-        else:
-            skip = non_finite(norm + total.loss)
-        return Gradients(total.loss, total.weight, norm, scale, skip, zeroed)
+        return Gradients(total.loss, total.weight, norm, scale, non_finite(norm + total.loss), zeroed)
+
+    def stop_at_first_skip(self, found: Gradients) -> Gradients:
+        """For `on_nonfinite="stop"`, under which each member's `Updater` remembers a skip."""
+        rows = zip(self._trainers, found.loss, found.weight * self._ones, found.norm, strict=True)
+        return found._replace(skip=torch.stack([each.updater.decide(*row) for each, *row in rows]))
 
     def clip(self, found: Gradients, clip_norms: torch.Tensor | None) -> None:
         """Readies the gradients, the step counts and `skips` for the members' optimizers."""
@@ -221,8 +224,8 @@ class Stack:
     def lending_gradients(self, member: int) -> Iterator[None]:
         """Shows a member its gradients as `.grad`."""
         if member not in self._member_gradients:
-            self._member_gradients[member] = [each[member] for each in self._gradient_parts]
-        parameters = [self._owned[member][at] for at in self._trained]
+            self._member_gradients[member] = self.gradients_of(member)
+        parameters = [self._owned[member][at] for at in self.trained]
         for parameter, gradient in zip(parameters, self._member_gradients[member], strict=True):
             parameter.grad = gradient
         try:
@@ -231,25 +234,28 @@ class Stack:
             for parameter in parameters:
                 parameter.grad = None
 
-    def tensors_of(self, member: int) -> tuple[dict[int, torch.Tensor], list[torch.Tensor]]:
-        """Returns a member's gradients by the places of their parameters, and all of its parameters and buffers."""
-        gradients = {at: each[member] for at, each in zip(self._trained, self._gradient_parts, strict=True)}
-        return gradients, [each[member] for each in self._values]
+    def gradients_of(self, member: int) -> list[torch.Tensor]:
+        """In the order of `trained`."""
+        return [each[member] for each in self._gradient_parts]
+
+    def buffers_of(self, member: int) -> list[torch.Tensor]:
+        """Returns copies."""
+        return [each[member].clone() for each in self._values[len([*self._first.model.parameters()]) :]]
 
     def restore_buffers(self) -> None:
         for buffer, saved, _ in self._buffers:
             buffer.copy_(saved)
 
-    def _save_buffers(self) -> None:
+    def save_buffers(self) -> None:
         if self._buffers:
             torch._foreach_copy_([each[1] for each in self._buffers], [each[0] for each in self._buffers])
 
     def _parts(self, rows: torch.Tensor) -> list[torch.Tensor]:
-        shapes = (self._owned[0][at].shape for at in self._trained)
+        shapes = (self._owned[0][at].shape for at in self.trained)
         spans = zip(self._spans, shapes, strict=True)
         return [rows[:, it.start : it.start + shape.numel()].view(len(rows), *shape) for it, shape in spans]
 
-    def _accumulate(self, micro_batches: Iterator[Batches]) -> AccumulatedLoss:
+    def accumulate(self, micro_batches: Sequence[Batches]) -> AccumulatedLoss:
         """As in `GradientAccumulator`, each micro-batch is weighted against the first that has any weight."""
         loss = None
         total: Scalar = 0.0
@@ -268,8 +274,8 @@ class Stack:
             factor = share if self._scale is None else self._scale * share
             factors = (self._ones if is_one(factor) else self._ones * factor).to(means.dtype)
             found = torch.autograd.grad(means, self._leaves, factors, allow_unused=True)
-            gradients = [each for each in found[: len(self._trained)] if each is not None]
-            if not len(self._trained) == len(gradients) == sum(each is not None for each in found):
+            gradients = [each for each in found[: len(self.trained)] if each is not None]
+            if not len(self.trained) == len(gradients) == sum(each is not None for each in found):
                 raise CannotFuse("the parameters that its loss reaches vary from step to step")
             if is_empty is not None:  # the mean of nothing is NaN, and so are its gradients
                 gradients = [each.masked_fill(is_empty.view(-1, *[1] * (each.ndim - 1)), 0) for each in gradients]
@@ -285,14 +291,14 @@ class Stack:
         names: list[tuple[str, int]] = []
         count, trace = len(self._inputs), batches.trace
         is_plain = self._device.type == "cpu" and not (trace.draws or self._first.loss_fn.precision.is_half)
-        layout = SamplesInnermost() if is_plain and trace.allows_any_layout else contextlib.nullcontext()
+        overrides = Overrides(samples_innermost=is_plain and trace.allows_any_layout)
 
         def run(generator: torch.Tensor, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
             leaves = iter(batches.tensors if batches.is_shared else inputs[count:])
             batch = mapped(batches.example, lambda leaf: None if leaf is None else next(leaves))
             for table, name, place in self._slots:
                 table[name] = inputs[place]
-            with replacing_dropout(self._dropouts, lambda *given: dropout(generator, *given)), layout:
+            with replacing_dropout(self._dropouts, lambda *given: dropout(generator, *given)), overrides:
                 scores = score(self._first, batch, batches.samples)
             values = {(name, part): it for name, pair in scores.items() for part, it in enumerate(pair)}
             numbers.update({key: float(it) for key, it in values.items() if not isinstance(it, torch.Tensor)})

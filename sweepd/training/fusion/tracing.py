@@ -127,6 +127,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._found = found
         self._origins: dict[int, tuple[int, torch.Tensor]] = {}  # the tensor keeps its address from reuse
+        self._constants: dict[int, torch.Tensor] = {}  # by address; their views are constants too
         for each in inputs:
             self._add(each)
 
@@ -149,12 +150,13 @@ class _Recorder(TorchDispatchMode):
             return origin[0], item.shape, item.dtype
         if item.requires_grad:
             raise CannotFuse("its loss trains a tensor that is no parameter of the model")
+        self._constants[item.untyped_storage().data_ptr()] = item
         return digest(item)
 
     def _add(self, tensor: torch.Tensor) -> bool:
         address = tensor.untyped_storage().data_ptr()
-        is_new = address not in self._origins
-        self._origins.setdefault(address, (len(self._origins), tensor))
+        if is_new := address not in self._origins and address not in self._constants:
+            self._origins[address] = len(self._origins), tensor
         return is_new
 
 

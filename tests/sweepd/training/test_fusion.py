@@ -134,6 +134,14 @@ def test_each_member_draws_the_dropout_masks_that_it_would_alone(build):
     check(members, build=build, optimizer="sgd", accumulation_steps=2)
 
 
+def test_masks_that_vmap_draws_in_another_order_are_owned_up_to():
+    def loss(model, batch):
+        return F.cross_entropy(F.dropout(model(batch[0]).t(), 0.3, model.training).t(), batch[1])
+
+    runs, loop = fused(partial(training, loss=loss), RATES)
+    assert (loop.fused_steps, [run.member.draws_as_alone for run in runs]) == (44, [False] * 3)
+
+
 def test_other_random_numbers_are_those_of_the_trial_alone_and_need_one_seed():
     check(RATES, build=transformer, dropout=0.2, optimizer="sgd")
     first, second = (examine(Run(training(transformer, 0.2, seed=it), is_fused=True).member) for it in (0, 1))
@@ -309,8 +317,73 @@ def test_metrics_that_read_values_are_measured_singly_and_an_error_stays_with_it
     assert (type(runs[0].error), loop.fused_steps, loop.fused_validations) == (ZeroDivisionError, 44, 0)
 
 
+class Encoder(nn.Module):
+    def __init__(self, _dropout):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(3, 4, padding_idx=0), nn.Linear(4, 3)
+        self.layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True), 1)
+
+    def forward(self, x):
+        is_padding = torch.arange(16) >= 16 - 4 * (x[:, :1] > 2)  # in few batches
+        tokens = (1 + (x > 0)) * ~is_padding
+        return self.head(self.layers(self.embedding(tokens), src_key_padding_mask=is_padding).mean(1))
+
+
+def test_padding_is_never_trained_and_a_validation_that_vmap_would_change_is_scored_singly():
+    members = [{"seed": seed} for seed in range(3)]
+    runs, loop = check(members, build=Encoder, optimizer="sgd", lr=0.1, spoil=lambda x, y: x[120, 0].fill_(3))
+
+    assert not any(run.model.embedding.weight[0].any() for run in runs)
+    assert (loop.fused_validations, "another `loss`" in loop.validation_obstacle) == (0, True)
+
+
+def test_metrics_that_add_up_for_evaluate_are_scored_singly():
+    def make(**options):
+        seen = []
+
+        def evaluate(model):
+            count, seen[:] = len(seen), []
+            return {"batches": count}
+
+        return training(metrics=lambda model, batch: seen.append(1) or {}, evaluate=evaluate, **options)
+
+    assert check(RATES, make)[1].fused_validations == 0
+
+
+def test_a_value_that_evaluate_sets_for_metrics_is_each_members_own():
+    def make(threshold):
+        state, calls = {"threshold": 0.0}, []
+
+        def evaluate(model):
+            calls.append(1)
+            state["threshold"] = threshold * (len(calls) > 1)
+            return {}
+
+        def metrics(model, batch):
+            return {"above": (model(batch[0]) > state["threshold"]).double().mean()}
+
+        return training(metrics=metrics, evaluate=evaluate, epochs=5)
+
+    check([{"threshold": 0.1}, {"threshold": 0.4}], make)
+
+
+@pytest.mark.parametrize("rows", [100, 40_000])
+def test_data_that_evaluate_changes_is_not_shared(rows):
+    def make(label):
+        x, y = np.random.default_rng(0).normal(size=(rows, 16)), np.arange(rows) % 3
+        data = torch.from_numpy(x), torch.from_numpy(y)
+        options = {"shuffle": False, "max_steps": 40, "validate_every": 10, "epochs": 1}
+        return training(**options, evaluate=lambda model: x[1:400].fill(label) or {}) | {"data": data}
+
+    check([{"label": 1}, {"label": 2}], make)
+
+
 def test_code_that_needs_contiguous_outputs_is_fused():
     check(RATES, loss=lambda model, batch: model(batch[0]).view(-1).square().mean())
+
+
+def scaled_by_views(mean, std, model, batch):
+    return F.cross_entropy((model(batch[0]) - mean.view(1, -1)) / std.view(1, -1), batch[1])
 
 
 class Reversal(torch.autograd.Function):
@@ -337,9 +410,10 @@ class Reversal(torch.autograd.Function):
         lambda it: lambda model, batch: cross_entropy(model, batch).clamp(max=it * 1e9),
         lambda it: lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], torch.tensor([1, 1, it]).double()),
         lambda it: lambda model, batch: F.cross_entropy(Reversal.apply(model(batch[0]), it), batch[1]),
+        lambda it: partial(scaled_by_views, *torch.tensor([[1.0], [it]])),
         lambda it: lambda model, batch: F.cross_entropy(F.dropout(model(batch[0]), it / 10), batch[1]),
     ],
-    ids=["argument", "tiny", "inactive", "tensor", "backward", "functional dropout"],
+    ids=["argument", "tiny", "inactive", "tensor", "backward", "views", "functional dropout"],
 )
 def test_a_hyperparameter_that_reaches_the_loss_in_any_way_keeps_trials_apart(loss_with):
     first, same, other = (
@@ -372,6 +446,30 @@ def hooked():
     return {"model": model}
 
 
+def with_a_hook_in_training():
+    def loss(model, batch):
+        output = model(batch[0])
+        if model.training and output.requires_grad:  # which it does not seem to under `vmap`
+            output.register_hook(lambda gradient: gradient / 10)
+        return F.cross_entropy(output, batch[1])
+
+    return {"model": mlp(0.2).double(), "loss": loss}
+
+
+class Drawing(Noisy):
+    def __init__(self, columns):
+        super().__init__(columns)
+        self.generator = np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        return self.columns[0][index] + self.generator.normal(), self.columns[1][index]
+
+
+class Recurrent(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
 def scaled_by(factor):
     return {"loss": lambda model, batch: cross_entropy(model, batch) * factor(batch)}
 
@@ -393,6 +491,9 @@ def scaled_by(factor):
         (lambda: scaled_by(lambda _: 1 + (torch.rand(1).tolist()[0] < 0.01)), "reads a tensor's values"),
         (holding, r"uses a weight through `loss: weights\[\d\]`"),
         (hooked, "hooks"),
+        (with_a_hook_in_training, "gives it another gradient than it has alone"),
+        (lambda: {"data": Drawing(training()["data"])}, "changes `data\\[0\\].generator`"),
+        (lambda: {"model": nn.Sequential(Recurrent(16, 3)).double()}, "recurrent layer"),
         (
             lambda: {"collate_fn": lambda samples: [*torch.utils.data.default_collate(samples), "text"]},
             "no plain tensor",

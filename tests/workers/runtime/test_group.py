@@ -30,6 +30,7 @@ CODE = """
         lr = trial.params["lr"]
         os.environ["OWN_RATE"] = str(lr)
         logging.basicConfig(filename=trial.dir / "run.log", format="%(message)s", force=True)
+        logging.getLogger(__name__).addHandler(logging.FileHandler("named.log"))
         HISTORY = open(trial.dir / "never-closed.txt", "w")
         atexit.register(lambda: open(trial.dir / "at-exit.txt", "w").write(str(lr)))
         open("relative.txt", "w").write(str(lr))
@@ -43,7 +44,7 @@ CODE = """
         def evaluate(model):
             calls.append(1)
             print("own rate", os.environ["OWN_RATE"], open("relative.txt").read())
-            logging.warning(lr), HISTORY.write(f"{lr} ")
+            logging.getLogger(__name__).warning(lr), HISTORY.write(f"{lr} ")
             if lr == 0.04 and len(calls) == 2:
                 faults = {"crash": os.abort, "raise": lambda: 1 / 0, "exit": lambda: os._exit(0)}
                 (faults | {"hang": threading.Event().wait}).get(settings.FAULT, int)()
@@ -95,7 +96,11 @@ def test_each_member_is_a_whole_trial_with_its_own_log_files_and_weights(service
             {it.name: it for it in each.download(tmp_path / f"{at}{each.number}")}
             for at, each in enumerate([trial, other])
         )
-        assert {*ours} == {*theirs} >= {"run.log", "never-closed.txt", "at-exit.txt", "relative.txt", "weights.pt"}
+        assert (
+            {*ours}
+            == {*theirs}
+            >= {"run.log", "named.log", "never-closed.txt", "at-exit.txt", "relative.txt", "weights.pt"}
+        )
         torch.testing.assert_close(
             torch.load(ours.pop("weights.pt")), torch.load(theirs["weights.pt"]), rtol=0, atol=1e-9
         )
@@ -148,3 +153,8 @@ def test_what_cannot_be_fused_trains_singly_with_one_note(service, tmp_path, par
 
     assert [(trial.state, trial.attempts) for trial in sweep.trials()] == [("completed", 1)] * 4
     assert all(f"It trains singly, since {why}" in notes_of(trial)["not_fused"] for trial in sweep.trials()[:3])
+
+
+def test_a_loop_of_ones_own_is_told_that_it_was_not_fused(service, tmp_path):
+    file = write_sweep(tmp_path, "def train(trial):\n    return 1.0", fuse="auto", parameters={"x": [0.1, 0.2]})
+    assert "does not call `trial.fit`" in notes_of(service.client.submit(file).wait(100).trial(0))["not_fused"]

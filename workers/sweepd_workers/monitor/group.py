@@ -6,6 +6,7 @@ import os
 import socket
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ class Experience:
     """What a worker's groups have shown of one sweep."""
 
     same: set[str] = field(default_factory=set)  # hyperparameters that have turned out to reach the model or the loss
+    doubtful: deque[str] = field(default_factory=deque)  # those of them that were only blamed together with others
     sizes: dict[str, _Size] = field(default_factory=dict)  # by the values of those that a group agrees on
 
     def names(self, fusion: Fusion) -> list[str]:
@@ -49,15 +51,25 @@ class Experience:
     def key(self, fusion: Fusion) -> str:
         return identity({name: fusion.values.get(name) for name in self.names(fusion)})
 
+    def names_to_ask_for(self, fusion: Fusion) -> list[str]:
+        """Lets the doubtful ones vary in turn, since an innocent one that stays fixed would narrow the search."""
+        self.doubtful.rotate()
+        return [name for name in self.names(fusion) if not (self.doubtful and name == self.doubtful[0])]
+
     def learn_names(self, members: list[Fusion], unlike: list[Fusion], own_values: list[float]) -> None:
         """Blames what the members agree on and the others do not. A rate or the like is blamed last."""
-        first = members[0].values
-        agreed = {name for name in first if all(each.values.get(name) == first[name] for each in members)}
+        first, doubtful = members[0].values, set(self.doubtful)
+        varied = {name for name in first if any(each.values.get(name) != first[name] for each in members)}
+        self.same, doubtful = self.same - (varied & doubtful), doubtful - varied
         for other in unlike:
-            suspects = {name for name in agreed if other.values.get(name) != first[name]}
-            if not suspects & self.same:
+            suspects = {name for name in first.keys() - varied if other.values.get(name) != first[name]}
+            if not suspects & (self.same - doubtful):
                 harmless = {name for name in suspects if name in _FIT_ONLY or _is_among(first[name], own_values)}
-                self.same |= suspects - harmless or suspects
+                blamed = suspects - harmless or suspects
+                if blamed <= harmless:  # it may have caused the earlier failures too
+                    doubtful |= self.same
+                self.same, doubtful = self.same | blamed, doubtful | blamed if len(blamed) > 1 else doubtful - blamed
+        self.doubtful = deque([*(it for it in self.doubtful if it in doubtful), *sorted(doubtful - {*self.doubtful})])
 
 
 def _is_among(value: Any, numbers: list[float]) -> bool:
@@ -127,11 +139,11 @@ class Group:
         if news.size and news.size > 1:
             self._spawn(self._recruit, news.size)
         if news.members:
-            known, before = self._fusions, len(experience.same)
+            known, before = self._fusions, ({*experience.same}, {*experience.doubtful})
             experience.learn_names(
                 [known[it] for it in news.members], [known[it] for it in news.unlike], news.own_values
             )
-            if len(news.members) == 1 and len(known) > 2 and len(experience.same) == before:
+            if len(news.members) == 1 and len(known) > 2 and (experience.same, {*experience.doubtful}) == before:
                 experience.sizes[self._key] = _Size(1, math.inf, "no other trial could join one like it")
 
     @contextlib.contextmanager
@@ -200,7 +212,7 @@ class Group:
         self._experience.sizes[self._key] = _Size(size, math.inf, why)
 
     def _recruit(self, size: int) -> None:
-        joining = Joining(token=self._first.token, size=size, same=self._experience.names(self._fusion))
+        joining = Joining(token=self._first.token, size=size, same=self._experience.names_to_ask_for(self._fusion))
         try:
             with contextlib.suppress(SweepdError):
                 while len(self._fusions) < size and not self.first.has_ended() and (found := self._claim(joining)):

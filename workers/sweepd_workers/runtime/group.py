@@ -60,10 +60,13 @@ class FusedGroup:
         self._contexts: list[WorkerContext] = []
         self._unlike: list[int] = []
         self._ended: list[_Trial] = []
+        self._has_called_fit = False
 
     def run(self) -> list[WorkerConnection]:
         """Returns the connections of the trials that ended last, which have yet to say that they are leaving."""
         self._start(self._first, self._job)
+        if not self._has_called_fit and getattr(self._first.worker.stopped(), "state", None) == "completed":
+            self._decline(self._first, self._contexts[0], "it does not call `trial.fit`; try `--slots auto`")
         if self._waiting:
             try:
                 self._gather()
@@ -96,6 +99,7 @@ class FusedGroup:
 
     def _join(self, trial: _Trial, context: WorkerContext, trainer: Trainer, steps: Iterator[Any]) -> bool:
         """Runs inside the trial's `fit`, and says whether its training is over."""
+        self._has_called_fit = True
         if greenlet.getcurrent() is not trial.function or threading.current_thread() is not threading.main_thread():
             return self._decline(trial, context, "it calls `fit` from a thread of its own")
         member = Member(trainer, steps, partial(self._process.enter, trial.state))
@@ -171,8 +175,6 @@ class FusedGroup:
         for trial in self._waiting if numbers[1:] else ():
             others = listed(str(each) for each in numbers if each != trial.number)
             self._say(trial, f"It trains in a fused group of {len(numbers)}, with {others}.")
-            if not first.member.draws_as_alone:
-                self._say(trial, "Its random numbers, such as for dropout, are not those that it would draw alone.")
 
     def _train(self) -> None:
         trials = {each.member: each for each in self._waiting if each.member}
@@ -195,6 +197,10 @@ class FusedGroup:
         counts = f"{counted(loop.fused_steps, 'step')} and {counted(loop.fused_validations, 'validation')}"
         if loop.fused_steps or loop.obstacle:
             self._say(trial, f"It leaves its fused group, after {counts} in it.")
+        if loop.fused_steps and not member.draws_as_alone:
+            self._say(trial, "Its dropout masks were not those that it would draw alone.")
+        if loop.validation_obstacle:
+            self._say(trial, f"Its `val_data` was scored singly, since {loop.validation_obstacle}.")
         if loop.obstacle and isinstance(context := member.trainer.context, WorkerContext):
             context.note(NOT_FUSED, f"Some of its steps were taken singly, since {loop.obstacle}.")
 

@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -87,12 +88,31 @@ class TrialState:
 
     def __init__(self, log: int, settings: list[Any]) -> None:
         self.log, self.settings = log, settings
-        self.modules: dict[str, Any] = {}
         self.exit_handlers: list[Callable[[], object]] = []
 
     @property
     def torch_settings(self) -> list[Any]:
         return self.settings[: len(_TORCH_SETTINGS)]
+
+
+class _Registry:
+    """A table of the process's, such as `sys.modules`, in which each trial has its own entries for the user's code."""
+
+    def __init__(self, table: dict[str, Any], is_users: Callable[[str], bool]) -> None:
+        self._table, self._is_users = table, is_users
+        self._shared, self._size = set(table), len(table)
+        self._entries: defaultdict[TrialState, dict[str, Any]] = defaultdict(dict)
+
+    def swap(self, leaving: TrialState, entering: TrialState) -> None:
+        table, own = self._table, self._entries[leaving]
+        if len(table) != self._size:
+            new = table.keys() - self._shared
+            own |= {name: table[name] for name in new if self._is_users(name)}
+            self._shared |= new - own.keys()
+        for name in own:
+            table.pop(name, None)
+        table.update(self._entries[entering])
+        self._size = len(table)
 
 
 class SharedProcess:
@@ -102,11 +122,11 @@ class SharedProcess:
         """`source` names the module of the training function, which is copied even if it is installed."""
         self._package = None if source.endswith(".py") or source.startswith("sweepd_") else source.partition(".")[0]
         self._start = [get() for get, _ in _SETTINGS]
-        self._known_modules = set(sys.modules)
-        self._preloaded = [sys.modules[name] for name in self._known_modules if self._is_users(name)]
+        self._preloaded = [module for name, module in [*sys.modules.items()] if self._is_users(name)]
+        loggers = _Registry(logging.root.manager.loggerDict, self._is_users_logger)
+        self._registries = loggers, _Registry(sys.modules, self._is_users)
         self._preloaded_state = self._fingerprint()
         self._threads = threading.enumerate()
-        self._module_count = len(sys.modules)
         self.first = self._active = TrialState(os.dup(1), self._start)
         self._register = atexit.register
         atexit.register = self._register_exit_handler
@@ -118,10 +138,9 @@ class SharedProcess:
         if state is self._active:
             return
         before = self.capture()
-        for name in before.modules:
-            sys.modules.pop(name, None)
-        sys.modules.update(state.modules)
-        self._active, self._module_count = state, len(sys.modules)
+        for registry in self._registries:
+            registry.swap(before, state)
+        self._active = state
         for (_, apply), old, new in zip(_SETTINGS, before.settings, state.settings, strict=True):
             if old != new:
                 apply(new.copy() if type(new) is list else new)
@@ -132,11 +151,6 @@ class SharedProcess:
         """Brings the state of the trial that is running up to date."""
         state = self._active
         state.settings = [get() for get, _ in _SETTINGS]
-        if len(sys.modules) != self._module_count:
-            new = sys.modules.keys() - self._known_modules
-            state.modules |= {name: sys.modules[name] for name in new if self._is_users(name)}
-            self._known_modules |= new - state.modules.keys()
-            self._module_count = len(sys.modules)
         return state
 
     def check(self) -> None:
@@ -163,6 +177,10 @@ class SharedProcess:
         return name not in ("__main__", "__mp_main__") and (
             is_users_module(name) or name.partition(".")[0] == self._package
         )
+
+    def _is_users_logger(self, name: str) -> bool:
+        package = name.partition(".")[0]
+        return package not in sys.modules or self._is_users(package)
 
     def _fingerprint(self) -> Fingerprint:
         found = ((module.__name__, *item) for module in self._preloaded for item in vars(module).items())
