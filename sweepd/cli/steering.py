@@ -69,7 +69,7 @@ def edit(
         ),
     ],
 ) -> None:
-    """Change a sweep's hyperparameters, constraints, search, budget, concurrency, priority or confirm.
+    """Change a sweep's hyperparameters, constraints, search, budget, concurrency, fuse, priority or confirm.
 
     Its trials are kept, and a finished sweep runs again if there is more to do.
     """

@@ -265,7 +265,7 @@ class Sweep:
         exports.write(self.status(), self.trials(), target, exports.choose_format(format, target))
 
     def edit(self, **changes: Any) -> None:
-        """Change `parameters`, `constraints`, `search`, `budget`, `concurrency`, `priority` or `confirm`.
+        """Change `parameters`, `constraints`, `search`, `budget`, `concurrency`, `fuse`, `priority` or `confirm`.
 
         Values are written as in a sweep file, such as `parameters={"lr": {"max": 10}}`, and `budget={"trials": "+20"}`
         adds to the budget. Other keys and all trials are kept. A finished sweep runs again if there is more to do.

@@ -100,7 +100,8 @@ class Trainer:
                 return
             for step in steps:
                 self.train_step(step)
-                if self.end_step(step):
+                self.end_step(step)
+                if context.stopped():
                     return
 
     def train_step(self, step: Step) -> None:
@@ -110,8 +111,8 @@ class Trainer:
         self.average.add(step)
         self.memory.count()
 
-    def end_step(self, step: Step) -> bool:
-        """Validates and saves if that is due, and says whether the training is over."""
+    def end_step(self, step: Step) -> None:
+        """Validates and saves, if that is due."""
         context = self.context
         if step.validates and not context.stopped():
             self.validate(step)
@@ -119,7 +120,6 @@ class Trainer:
             context.save_last(step.number)
         elif context.should_save(at_rung=step.at_rung):
             context.save(step.number)
-        return step.is_last or bool(context.stopped())
 
     def validate(self, step: Step, scores: Iterable[Score] | None = None) -> None:
         """`scores` are those of `val_data`, if a fused group has worked them out."""

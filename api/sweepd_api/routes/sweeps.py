@@ -149,7 +149,7 @@ def clean_storage(server: ThisServer, sweep_id: Text, keep: Count) -> Storage:
 
 @router.patch("/{sweep_id}", dependencies=[SUBMITTERS], max_body_size=MAX_SWEEP_BYTES)
 def edit_sweep(server: ThisServer, sweep_id: Text, changes: dict[str, Any]) -> SweepInfo:
-    """Changes any of `parameters`, `constraints`, `search`, `budget`, `concurrency`, `priority` and `confirm`.
+    """Changes any of `parameters`, `constraints`, `search`, `budget`, `concurrency`, `fuse`, `priority` and `confirm`.
 
     It also changes the `description`, `tags` and `notes`, even of a sweep that has ended.
     """

@@ -103,9 +103,10 @@ class Member:
                 self._changed = self._changed or self.data[0].change()
             if count > SETTLING_STEPS and step.validates and not trainer.context.stopped():
                 self.validate(None)
-                self.is_done = trainer.end_step(replace(step, validates=False))
+                trainer.end_step(replace(step, validates=False))
             else:
-                self.is_done = trainer.end_step(step)
+                trainer.end_step(step)
+            self.is_done = step.is_last or bool(trainer.context.stopped())
             if self.is_done:
                 return
             if count == SETTLING_STEPS:

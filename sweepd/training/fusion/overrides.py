@@ -1,6 +1,5 @@
 """Other forms of a few PyTorch functions, for where `vmap` runs the usual one wrongly or slowly."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,9 +18,8 @@ class Overrides(TorchFunctionMode):
 
     def __init__(self, *, samples_innermost: bool) -> None:
         super().__init__()
-        self._forms: dict[Any, Callable[..., torch.Tensor | None]] = {F.embedding: _embedding}
-        if samples_innermost:
-            self._forms[F.linear], self._forms[F.cross_entropy] = _linear, _cross_entropy
+        faster: dict[Any, Any] = {F.linear: _linear, F.cross_entropy: _cross_entropy} if samples_innermost else {}
+        self._forms = {F.embedding: _embedding, **faster}
 
     def __torch_function__(self, function: Any, _types: Any, arguments: Any = (), options: Any = None) -> Any:
         form = self._forms.get(function)

@@ -233,7 +233,7 @@ def test_a_lowered_budget_ends_a_live_sweep_with_its_top_trials_finished(player)
     [
         (
             {"seed": 1},
-            "notes, parameters, constraints, search, budget, concurrency, priority and confirm can be edited",
+            "notes, parameters, constraints, search, budget, concurrency, fuse, priority and confirm can be edited",
         ),
         ({"parameters": {"x": {"max": -1}}}, "parameters.x: expected `min` below `max`"),
         ({"constraints": ["x > 2"]}, "meets the constraints"),
