@@ -100,4 +100,5 @@ def compare(regrets, peer):
         * (seeds / max(seeds - 1, 1)) ** 0.5
     )
     ratio, wins = math.exp(log_ratio(pairs)), np.count_nonzero(pairs[..., 0] < pairs[..., 1])
-    return f"{ratio:.2f} ± {ratio * error:.2f} ({wins:,} wins in {pairs[..., 0].size:,})"
+    spread = f" ± {ratio * error:.2f}" if seeds > 1 else ""
+    return f"{ratio:.2f}{spread} ({wins:,} wins in {pairs[..., 0].size:,})"

@@ -15,8 +15,8 @@ from sweepd_api.store import AttemptRow, SweepRow, Transaction, TrialRow
 SEED = "(seed)"  # among a trial's values, under a name that no hyperparameter can have
 
 # A group's members are all chosen before any of them has a result, so a sampler that learns gets smaller groups.
-# These are guesses.
-MIN_LEARNING_GROUP, MIN_ROUNDS = 8, 4
+# A group also tries only one batch size or width, so the first few trials try several, singly. These are guesses.
+MIN_LEARNING_GROUP, MIN_ROUNDS, SINGLE_TRIALS = 8, 4, 6
 _SCHEDULE_NAMES = ("schedule", "warmup", "optimizer", "lr", "weight_decay", "clip_norm")
 
 
@@ -69,9 +69,8 @@ def offer(tx: Transaction, sweep: SweepRow, trial: TrialRow, lease: float, *, is
     if not spec.fuse or trial.runs_alone:
         return None
     most = MAX_GROUP if is_joining else _most(tx, sweep, trial, lease)
-    same = [name for name, axis in spec.space.axes.items() if not _is_likely_free(name, axis)]
     values = values_of(spec, trial.params, trial.repeat, trial.seed)
-    return Fusion(most=most, measures=spec.fuse == "auto", values=values, same=same) if most > 1 else None
+    return Fusion(most=most, measures=spec.fuse == "auto", values=values, same=_likely_same(spec)) if most > 1 else None
 
 
 def _most(tx: Transaction, sweep: SweepRow, trial: TrialRow, lease: float) -> int:
@@ -87,7 +86,12 @@ def _most(tx: Transaction, sweep: SweepRow, trial: TrialRow, lease: float) -> in
         limits.append(spec.fuse)
     elif learns and not (spec.grid_size and spec.grid_size == spec.max_trials):
         limits.append(max(MIN_LEARNING_GROUP, (sweep.max_trials or 2 * total) // MIN_ROUNDS))
+        limits += [1] if total <= SINGLE_TRIALS and _likely_same(spec) else []
     return min(limits)
+
+
+def _likely_same(spec: SweepSpec) -> list[str]:
+    return [name for name, axis in spec.space.axes.items() if not _is_likely_free(name, axis)]
 
 
 def _is_likely_free(name: str, axis: Axis) -> bool:

@@ -41,8 +41,12 @@ class BudgetUsage:
         trials = self._sweep.trials
         alive = np.flatnonzero(trials.are(*ALIVE))
         furthest = trials.at(alive[np.argsort(-np.nan_to_num(trials.progress[alive]), kind="stable")[:TRIALS_TIMED]])
-        pairs = [(cost, cost * trial.wall_factor) for trial in furthest if (cost := trial.seconds_per_training)]
+        pairs = [(cost, cost * self._wall_factor(trial)) for trial in furthest if (cost := trial.seconds_per_training)]
         return [*zip(*pairs, strict=True)]
+
+    def _wall_factor(self, trial: TrialRecord) -> float:
+        """A pruner thins a fused group out, and its survivors speed up. The square root is near their speed alone."""
+        return trial.wall_factor if self._sweep.spec.pruner == "none" else math.sqrt(trial.wall_factor)
 
     @cached_property
     def spent(self) -> float:
@@ -84,7 +88,9 @@ class BudgetUsage:
             return True
         done, seconds = (trial and trial.progress) or 0, statistics.fmean(self._timed[1]) if self._timed else 0
         if trial and trial.seconds_per_training:
-            seconds += (trial.seconds_per_training * trial.wall_factor - seconds) * min(done / RELIABLE_PROGRESS, 1)
+            seconds += (trial.seconds_per_training * self._wall_factor(trial) - seconds) * min(
+                done / RELIABLE_PROGRESS, 1
+            )
         is_in_time = (1 - done) * seconds * TIME_MARGIN + self._sweep.timing.start < self.seconds_left
         return 1 - done + reserve <= self.remaining and is_in_time
 

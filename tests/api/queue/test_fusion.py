@@ -63,9 +63,9 @@ def test_a_grid_is_covered_once_in_whole_groups(store):
     [
         ({"search": "random"}, 0, 40),
         ({"search": "random"}, 3, 10),
-        ({}, 0, 10),
-        ({"concurrency": 3}, 0, 3),
-        ({"concurrency": 1}, 0, None),
+        ({"parameters": {"lr": SPACE["lr"]}}, 0, 10),
+        ({"search": "random", "concurrency": 3}, 0, 3),
+        ({"search": "random", "concurrency": 1}, 0, None),
         ({"fuse": False}, 0, None),
     ],
 )
@@ -78,8 +78,18 @@ def test_a_group_leaves_trials_to_other_workers_and_results_to_the_sampler(store
     assert (fusion and fusion.most) == most
 
 
+def test_a_sampler_that_learns_first_tries_several_sizes_singly(store):
+    submit(store, parameters=SPACE, fuse="auto", budget=22, pruner="none")
+    sizes = []
+    while sum(sizes) < 22:
+        sizes.append(len(members := group(store)))
+        for member in members:
+            member.finish(value=member.assignment.params["lr"])
+    assert sizes == [1] * 6 + [8, 8]
+
+
 def test_a_repeated_request_adds_one_member(store):
-    submit(store, parameters=SPACE, fuse="auto")
+    submit(store, parameters=SPACE, fuse=4)
     first = Holder(store)
     assert join(store, first, 4, "again").assignment == join(store, first, 4, "again").assignment
 
@@ -127,14 +137,15 @@ def test_a_member_is_charged_its_share_and_a_group_counts_as_one_worker(store):
 
 
 def test_a_time_budget_buys_more_fused_trainings_but_none_that_would_end_late():
-    def usage(elapsed, **seconds):
+    def usage(elapsed, pruner="none", **seconds):
         trials = TrialTable([TrialRecord(0, "completed", {"x": 1}, 1.0, progress=1, **seconds)])
-        spec = SweepSpec(run="m:f", parameters={"x": [1, 2]}, budget={"time": 100})
+        spec = SweepSpec(run="m:f", parameters={"x": [1, 2]}, budget={"time": 100}, pruner=pruner)
         return BudgetUsage(SweepView(spec, trials, timing=Timing(elapsed=elapsed)))
 
     fused = {"seconds": 2, "shared_seconds": 28}
     assert usage(30, **fused).remaining == pytest.approx(5 * usage(30, seconds=10).remaining)
     assert [usage(elapsed, **fused).can_finish(None) for elapsed in (60, 80)] == [True, False]
+    assert [usage(elapsed, "auto", **fused).can_finish(None) for elapsed in (80, 95)] == [True, False]
 
 
 @pytest.mark.parametrize(
