@@ -6,4 +6,3 @@ parameters:
   accumulation_steps: {min: 1, max: 4}  # gradient accumulation
   clip_norm: [1.0, 5.0, null]           # null: no clipping
 budget: {trials: 30}
-fuse: auto  # train several trials as one stacked model, where that is faster

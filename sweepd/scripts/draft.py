@@ -106,7 +106,7 @@ def draft(script: Path, folder: Path) -> str:
         "budget: {trials: 30}  # or {time: 8h}, or {full_trainings: 10}",
     ]
     if any(isinstance(it, ast.Call) and ast.unparse(it.func) == "trial.fit" for it in program.nodes):
-        lines.append("# fuse: auto  # for a small model: trains many trials as one, if that measures faster")
+        lines.append("# fuse: auto  # for a grid or a random search of a small model: trains many trials as one")
     if _seems_endless(program, options or constants):
         lines.append("resources: {time: 10m}  # for each trial, since the script seems to train until it is stopped")
     return "\n".join(lines) + "\n"

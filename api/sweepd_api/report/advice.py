@@ -95,9 +95,14 @@ def clip_norm(evidence: Evidence, importances: Sequence[Importance]) -> tuple[fl
 
 
 def fusing(evidence: Evidence) -> list[Remark]:
-    """Suggests `fuse` where a step of `fit` is so short that it must be mostly overhead."""
+    """Suggests `fuse` where a step of `fit` is so short that it must be mostly overhead.
+
+    A sampler that learns loses about as much by choosing trials in groups as it gains by their speed.
+    """
     spec, best = evidence.spec, evidence.info.best
-    if spec.fuse or not (best and "epoch_loss" in best.metrics and evidence.grad_norms):
+    if spec.fuse or spec.search not in ("grid", "random", "sobol"):
+        return []
+    if not (best and "epoch_loss" in best.metrics and evidence.grad_norms):
         return []
     trial = next((each for each in evidence.trials if each.number == best.number), None)
     seconds = trial.seconds / max(evidence.grad_norms[-1].step, 1) if trial else math.inf

@@ -371,7 +371,13 @@ def test_the_edge_of_a_case_is_found_and_only_that_case_is_widened(store):
 
 @pytest.mark.parametrize(
     ("steps", "keys", "is_suggested"),
-    [(5_000, {}, True), (50, {}, False), (5_000, {"fuse": "auto"}, False), (5_000, {"resources": {"time": 99}}, False)],
+    [
+        (5_000, {}, True),
+        (50, {}, False),
+        (5_000, {"search": "auto"}, False),
+        (5_000, {"fuse": "auto"}, False),
+        (5_000, {"resources": {"time": 99}}, False),
+    ],
 )
 def test_fusing_is_suggested_where_the_steps_of_fit_are_short(store, steps, keys, is_suggested):
     def outcome(params, holder):
@@ -380,4 +386,4 @@ def test_fusing_is_suggested_where_the_steps_of_fit_are_short(store, steps, keys
         holder.measure(epoch_loss=1.0, grad_norm=1.0)
         return params["lr"]
 
-    assert ("fuse: auto" in sweep_of(store, outcome, trials=10, search="random", **keys).text()) == is_suggested
+    assert ("fuse: auto" in sweep_of(store, outcome, trials=10, **{"search": "random", **keys}).text()) == is_suggested
