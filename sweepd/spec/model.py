@@ -244,7 +244,7 @@ class SweepSpec(Section):
     concurrency: Annotated[TrialCount | None, Trait.EDITABLE, Trait.ADDITIVE] = Field(
         None, description="The most trials that may run at once. By default, there is no limit."
     )
-    fuse: Annotated[Literal["auto", False] | int, BeforeValidator(_fuse), Trait.EDITABLE] = Field(
+    fuse: Annotated[Literal["auto", False] | int, BeforeValidator(_fuse), WHOLE, Trait.EDITABLE] = Field(
         False,
         exclude_if=lambda fuse: fuse is False,
         description="Whether trials of `trial.fit` train together as one stacked model. `auto` measures how many are "

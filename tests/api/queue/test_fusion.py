@@ -161,3 +161,8 @@ def test_a_time_budget_buys_more_fused_trainings_but_none_that_would_end_late():
 def test_what_cannot_be_combined_with_fuse_is_refused(keys, message):
     with pytest.raises((SpecError, ValueError), match=message):
         SweepSpec(**{"run": "m:f", "parameters": SPACE, "fuse": "auto", **keys})
+
+
+@pytest.mark.parametrize(("written", "meant"), [("8", 8), (8.0, 8), (True, "auto"), (None, False)])
+def test_fuse_may_be_written_as_people_do(written, meant):
+    assert SweepSpec(run="m:f", parameters=SPACE, fuse=written).fuse == meant
