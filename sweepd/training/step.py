@@ -122,9 +122,7 @@ class Updater:
         skip = self.decide(total.loss, total.weight, norm)
         for callback in self._callbacks:
             callback.before_step(step, factor)
-        if self._clip_norm is not None:  # with the epsilon of `clip_grad_norm_`, so that a plain loop agrees
-            clipping = (norm + 1e-6).reciprocal_().mul_(self._clip_norm).clamp_max_(1.0)
-            factor = clipping if is_one(factor) else clipping * factor
+        factor = with_clipping(factor, norm, self._clip_norm)
         if not is_one(factor):
             _multiply(gradients, factor)
         self.step_optimizer(skip)
@@ -372,6 +370,14 @@ class _Copy:
             torch._foreach_copy_(self._merged_parts, targets)
             torch.where(condition.to(self._saved.device), self._saved, self._merged, out=self._merged)
         torch._foreach_copy_(targets, self._saved_parts if condition is None else self._merged_parts)
+
+
+def with_clipping(factor: Scalar, norm: torch.Tensor, clip_norm: Scalar | None) -> Scalar:
+    """Adds clipping to the gradients' factor, with the epsilon of `clip_grad_norm_`, so that a plain loop agrees."""
+    if clip_norm is None:
+        return factor
+    clipping = (norm + 1e-6).reciprocal_().mul_(clip_norm).clamp_max_(1.0)
+    return clipping if is_one(factor) else clipping * factor
 
 
 def _total_norm(gradients: Gradients, loss: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Runs a batch through a stack and through its members alone, so that no fault of `vmap`'s can go unseen."""
+"""Runs a batch through a stack and through its members alone, to catch code that `vmap` runs differently."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from sweepd.training.data.structure import mapped
 from sweepd.training.fusion.member import Member
 from sweepd.training.fusion.overrides import WithoutDropout
 from sweepd.training.fusion.stack import Batches, Stack
-from sweepd.training.fusion.tracing import CannotFuse, keeping_buffers, score
+from sweepd.training.fusion.tracing import CannotFuse, cloned, keeping_buffers, score
 from sweepd.training.randomness import reseed
 
 # The relative error that rounding can explain. A GPU may multiply float32 matrices as TF32.
@@ -67,7 +66,7 @@ def _in_stack(stack: Stack, batches: Batches, rows: Mapping[int, object]) -> dic
 def _alone(member: Member, data: Any, samples: int, trained: Sequence[int]) -> Results:
     model, scaler = member.trainer.model, member.trainer.loss_fn.precision.scaler
     with keeping_buffers(model):
-        scores = score(member.trainer, mapped(data, lambda leaf: None if leaf is None else leaf.clone()), samples)
+        scores = score(member.trainer, cloned(data), samples)
         if not torch.is_grad_enabled():
             return {f"`{name}`": [*pair] for name, pair in scores.items()}
         loss, parameters = scores["loss"][0], [*model.parameters()]

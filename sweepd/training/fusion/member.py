@@ -156,7 +156,7 @@ class Member:
     def check(self) -> None:
         """Raises `CannotFuse`, without running any of the user's code."""
         trainer, config, model = self.trainer, self.trainer.config, self.trainer.model
-        trained, owned = trainable(model), [*model.parameters(), *model.buffers()]
+        trained, owned, state = trainable(model), [*model.parameters(), *model.buffers()], self._states[0]
         obstacles = {
             "it is compiled": config.compile or any(hasattr(it, "_orig_mod") for it in model.modules()),
             "it has a recurrent layer, which `torch.vmap` cannot run": any(
@@ -178,10 +178,8 @@ class Member:
                 or len({it.untyped_storage().data_ptr() for it in owned}) < len(owned)
             ),
             "its parameters have hooks": any(it._backward_hooks or it._post_accumulate_grad_hooks for it in trained),
-            "its loss can reach too many objects to be watched": not self._states[0].is_whole,
-            f"it uses a weight through `{self._states[0].held_weight}`, and not through the model": self._states[
-                0
-            ].held_weight,
+            "its loss can reach too many objects to be watched": not state.is_whole,
+            f"it uses a weight through `{state.held_weight}`, and not through the model": state.held_weight,
         }
         if obstacle := next((why for why, is_met in obstacles.items() if is_met), None):
             raise CannotFuse(obstacle)

@@ -18,7 +18,7 @@ from sweepd.training.fusion.stack import Batches, Stack
 from sweepd.training.fusion.tracing import CannotFuse, Trace, keeping_buffers, score, trainable
 from sweepd.training.fusion.updates import has_kernel
 
-# These are guesses, but for the seconds, which were measured with benchmarks/fusion.py.
+# These are guesses.
 FIRST_SIZE = 4
 MIN_GAIN = 1.15  # over training singly
 MIN_GROWTH = 1.05  # in speed, for a stack of twice the size to be worth it

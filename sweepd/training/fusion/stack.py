@@ -31,7 +31,7 @@ from sweepd.training.losses import AccumulatedLoss
 from sweepd.training.optimizers import owned_parameters
 from sweepd.training.precision import GROWTH_INTERVAL
 from sweepd.training.randomness import reseed
-from sweepd.training.step import SMALL_BUFFER, may_change
+from sweepd.training.step import SMALL_BUFFER, may_change, with_clipping
 from sweepd.training.trainer import Trainer
 
 ALIGNMENT = 16  # elements, so that each parameter starts on a cache line
@@ -193,10 +193,7 @@ class Stack:
 
     def clip(self, found: Gradients, clip_norms: torch.Tensor | None) -> None:
         """Readies the gradients, the step counts and `skips` for the members' optimizers."""
-        factor = found.scale
-        if clip_norms is not None:
-            clipping = (found.norm + 1e-6).reciprocal_().mul_(clip_norms).clamp_max_(1.0)
-            factor = clipping if is_one(factor) else clipping * factor
+        factor = with_clipping(found.scale, found.norm, clip_norms)
         if not is_one(factor):
             self.gradients.mul_(factor if isinstance(factor, float) else factor[:, None])
         self._skip.copy_(found.skip)

@@ -43,7 +43,7 @@ class Trace:
 def trace(trainer: Trainer, batch: Any, samples: int) -> Trace:
     """Runs the loss once more, and leaves the model and the batch as they were."""
     model, found = trainer.model, Trace()
-    batch = mapped(batch, lambda leaf: None if leaf is None else leaf.clone())
+    batch = cloned(batch)
     recorder = _Recorder(found, [*model.parameters(), *model.buffers(), *(each for _, each in tensors(batch))])
 
     def dropout(place: int, inputs: torch.Tensor) -> torch.Tensor:
@@ -74,6 +74,11 @@ def score(trainer: Trainer, batch: Any, samples: int) -> Scores:
         if config.metrics and not torch.is_grad_enabled():
             results |= config.metrics(trainer.model, batch)
     return {name: mean_and_weight(result, samples) for name, result in results.items()}
+
+
+def cloned(batch: Any) -> Any:
+    """For an extra call of the loss, which may change its batch in place."""
+    return mapped(batch, lambda leaf: None if leaf is None else leaf.clone())
 
 
 def trainable(model: nn.Module) -> list[torch.Tensor]:

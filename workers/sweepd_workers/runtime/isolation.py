@@ -32,7 +32,7 @@ def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[A
 def _contents(container: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
     def replace(items: Any) -> None:
         container.clear()
-        (container.extend if isinstance(container, list) else container.update)(items)
+        container.update(items)
 
     return container.copy, replace
 
