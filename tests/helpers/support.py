@@ -13,6 +13,7 @@ import tempfile
 import textwrap
 import time
 import warnings
+import weakref
 from pathlib import Path
 
 import psutil
@@ -72,6 +73,11 @@ def sweep_of(site, folder, script, command="python train.py {args}", files=None,
         return site.client.submit(folder / "sweep.yaml").wait(200)
 
 
+def user_warnings(caught):
+    """Leaves out the ResourceWarnings for earlier tests' objects, which the garbage collector may raise at any time."""
+    return [warning for warning in caught if issubclass(warning.category, UserWarning)]
+
+
 def notes_of(trial):
     return {note.kind: note.message for note in trial.notes}
 
@@ -113,6 +119,7 @@ class Process(Popen):
 
     def __init__(self, command, **options):
         self._log = tempfile.NamedTemporaryFile("a")  # noqa: SIM115
+        weakref.finalize(self, self._log.close)  # and not in `stop`, since the output is read after that
         super().__init__(command, **{"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log, **options})
 
     @property

@@ -15,7 +15,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -141,11 +141,14 @@ class Store:
         self._reader = self._writer.execution_options(reads=True)
         self._plain_reader = self._writer.execution_options(reads=True, snapshot=False)
         self._reserve = Reserve(url.database or "") if url.drivername == "sqlite" else None
-        try:
-            self._open()
-        except DatabaseFull:  # even a reader needs a little space, and must be able to find the sweep to delete
-            with self.using_reserve():
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            try:
                 self._open()
+            except DatabaseFull:  # even a reader needs a little space, and must be able to find the sweep to delete
+                with self.using_reserve():
+                    self._open()
+            on_failure.pop_all()
 
     def read(self, *, snapshot: bool = True) -> AbstractContextManager[Transaction]:
         """Without a `snapshot`, each statement sees the latest commit, and Postgres takes two round trips fewer."""

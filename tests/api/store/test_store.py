@@ -386,6 +386,15 @@ def test_a_database_from_a_newer_release_is_refused(store, database):
         Store(database)
 
 
+def test_a_database_that_is_refused_is_left_with_no_open_connection(store, database):
+    with store.write() as tx:
+        tx._connection.execute(text("UPDATE alembic_version SET version_num = '9999'"))
+    with pytest.raises(InputError) as refusal:
+        Store(database)
+    refused = next(entry.locals["self"] for entry in refusal.traceback if entry.name == "__init__")
+    assert (refused._writer.pool.checkedin(), refused._writer.pool.checkedout()) == (0, 0)
+
+
 def test_sqlite_is_refused_on_a_network_file_system(tmp_path, monkeypatch):
     mounts = {"/": "ext4", f"{tmp_path}/home": "nfs4", f"{tmp_path}/home/scratch": "xfs"}
     partitions = [SimpleNamespace(mountpoint=place, fstype=kind) for place, kind in mounts.items()]

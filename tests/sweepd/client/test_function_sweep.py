@@ -7,7 +7,7 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 
 import sweepd
-from support import write
+from support import user_warnings, write
 from sweepd.client import function_sweep
 from sweepd.settings import Settings
 
@@ -63,4 +63,5 @@ def test_a_folder_that_is_too_large_to_send_is_linked_with_one_warning(tmp_path,
     monkeypatch.setattr("sweepd.shipping.MAX_CODE_FILES", 1)
     with pytest.warns(UserWarning, match="the trials share what is in this folder") as caught:
         loaded = function_sweep._load(lambda trial: 0, {"run": "m:f", "parameters": {"x": 1}}, Settings.load())
-    assert (set(loaded.spec.data), len(caught)) == ({"package", "a.txt"}, 1)
+    assert set(loaded.spec.data) == {"package", "a.txt"}
+    assert len(user_warnings(caught)) == 1, [str(warning) for warning in caught]

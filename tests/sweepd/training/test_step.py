@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import sweepd
+from support import user_warnings
 from training import (
     as_on_a_gpu,
     assert_same_weights,
@@ -237,7 +238,7 @@ def test_compiling_gives_the_same_training_and_a_failure_only_costs_speed(monkey
 def test_alone_it_shows_a_progress_bar_and_warns_from_the_callers_line(capsys):
     with warnings.catch_warnings(record=True, action="always") as caught:
         sweepd.fit(network(), samples(8), mse, max_steps=3, epochs=2, val_data=samples(2), device="cpu")
-    assert [warning.filename for warning in caught] == [__file__]
+    assert [warning.filename for warning in user_warnings(caught)] == [__file__]
     printed = capsys.readouterr()
     assert (printed.out, "3/3" in printed.err, "val_loss" in printed.err) == ("", True, True)
 
