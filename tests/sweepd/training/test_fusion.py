@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import random
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -134,16 +135,22 @@ def test_each_member_draws_the_dropout_masks_that_it_would_alone(build):
     check(members, build=build, optimizer="sgd", accumulation_steps=2)
 
 
-def test_masks_that_vmap_draws_in_another_order_are_owned_up_to():
-    def loss(model, batch):
-        return F.cross_entropy(F.dropout(model(batch[0]).t(), 0.3, model.training).t(), batch[1])
-
-    runs, loop = fused(partial(training, loss=loss), RATES)
-    assert (loop.fused_steps, [run.member.draws_as_alone for run in runs]) == (44, [False] * 3)
+def transposed_dropout(model, batch):
+    return F.cross_entropy(F.dropout(model(batch[0]).t(), 0.3, model.training).t(), batch[1])
 
 
-def test_other_random_numbers_are_those_of_the_trial_alone_and_need_one_seed():
-    check(RATES, build=transformer, dropout=0.2, optimizer="sgd")
+@pytest.mark.parametrize("options", [{"loss": transposed_dropout}, {"build": transformer, "dropout": 0.2}])
+def test_other_masks_are_those_of_the_trial_alone_or_are_owned_up_to(options):
+    """The version of torch decides which of these `vmap` draws in another order. The pinned one does the first."""
+    make = partial(training, optimizer="sgd", **options)
+    runs, loop = fused(make, RATES)
+    assert loop.fused_steps == 44
+    for run, each in zip(runs, RATES, strict=True):
+        with nullcontext() if run.member.draws_as_alone else pytest.raises(AssertionError, match="not close"):
+            assert_alike(run, Run(make(**each)))
+
+
+def test_other_random_numbers_need_one_seed():
     first, second = (examine(Run(training(transformer, 0.2, seed=it), is_fused=True).member) for it in (0, 1))
     assert [name for name in first if first[name] != second[name]] == ["seed or dropout rate"]
 
