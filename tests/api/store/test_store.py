@@ -379,17 +379,10 @@ def test_the_migrations_build_the_schema_that_the_code_uses(store):
             assert checks == {each.name for each in table.constraints if isinstance(each, CheckConstraint)}
 
 
-def test_a_database_from_a_newer_release_is_refused(store, database):
+def test_a_database_from_a_newer_release_is_refused_and_closed(store, database):
     with store.write() as tx:
         tx._connection.execute(text("UPDATE alembic_version SET version_num = '9999'"))
-    with pytest.raises(InputError, match="from a newer sweepd"):
-        Store(database)
-
-
-def test_a_database_that_is_refused_is_left_with_no_open_connection(store, database):
-    with store.write() as tx:
-        tx._connection.execute(text("UPDATE alembic_version SET version_num = '9999'"))
-    with pytest.raises(InputError) as refusal:
+    with pytest.raises(InputError, match="from a newer sweepd") as refusal:
         Store(database)
     refused = next(entry.locals["self"] for entry in refusal.traceback if entry.name == "__init__")
     assert (refused._writer.pool.checkedin(), refused._writer.pool.checkedout()) == (0, 0)
